@@ -1,0 +1,16 @@
+// Names that every backend shares. Each backend's number.h adds, on top of these:
+//   Wide                      the scalar of hyperparameters and sums: double, or float on Metal
+//   Floats, Bits, Halves      one lane (GPU) or a SIMD vector (CPU) of float, u32 and u16
+//   Doubles                   likewise, where OPFORGE_HAS_DOUBLE is 1
+//   convert<To>, to_bits, from_bits, square_root, and widen and narrow for each 16-bit format
+#pragma once
+
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef long i64;
+typedef unsigned long u64;
+
+struct F32 {};
+struct F64 {};
+struct BF16 {};
+struct F16 {};

@@ -1,0 +1,60 @@
+// One chunk of a dense tensor. Table entries are copied, so that stores cannot alias them.
+#pragma once
+#include "memory.h"
+
+template <class Visit> static inline void each_vector_of_chunk(const Tensor& t, i64 chunk, Visit visit) {
+    i64 begin = (chunk - t.first_chunk) * OPFORGE_CHUNK;
+    each_vector(begin, begin + OPFORGE_CHUNK < t.size ? begin + OPFORGE_CHUNK : t.size, visit);
+}
+
+template <class F> __attribute__((flatten)) static void update_chunk(const Job& job, i64 chunk) {
+    const i64 owner = job.owners[chunk];
+    const Prepared<F> c = prepared_of<F>(job, owner);
+    if (!c.active) return;
+    const Tensor t = job.tensors[owner];
+    const void* grad = job.grads[owner];
+    each_vector_of_chunk(t, chunk, [&](i64 at, auto span) {
+        Packet<F> in = load_packet<F>(t, at, span);
+        in.grad = load<typename F::Grad>(grad, at, span);
+        Packet<F> out = Pipeline<F>::update(c, in, Pipeline<F>::grad_of(in), typename F::Number(), indices_from(at));
+        store_packet<F>(t, at, out, span);
+        if (F::OUTPUT) store<typename F::Grad>(t.output, at, out.output, span);
+    });
+}
+
+template <class F> __attribute__((flatten)) static void square_grad_chunk(const Job& job, i64 chunk) {
+    typedef typename F::Number Number;
+    const i64 owner = job.owners[chunk];
+    const typename F::Scalar factor = grad_factor_of(job, owner);
+    Number squares = {};
+    if (const void* grad = job.grads[owner]) {
+        each_vector_of_chunk(job.tensors[owner], chunk, [&](i64 at, auto span) {
+            Number value = F::Grad::template decode<Number>(load<typename F::Grad>(grad, at, span)) * factor;
+            squares += without_padding(value * value, span);
+        });
+    }
+    job.partials[2 * chunk] = sum_lanes(squares);
+    job.partials[2 * chunk + 1] = 0;
+}
+
+#if OPFORGE_NEEDS_NORMS
+template <class F> __attribute__((flatten)) static void measure_chunk(const Job& job, i64 chunk) {
+    const i64 owner = job.owners[chunk];
+    const Prepared<F> c = prepared_of<F>(job, owner);
+    const Tensor t = job.tensors[owner];
+    const void* grad = job.grads[owner];
+    Pair<typename F::Number> squares = {};
+    if (c.active) {
+        each_vector_of_chunk(t, chunk, [&](i64 at, auto span) {
+            Packet<F> in = load_packet<F>(t, at, span);
+            in.grad = load<typename F::Grad>(grad, at, span);
+            Measured<F> out = Pipeline<F>::measure(c, in);
+            squares.first += without_padding(out.squares.first, span);
+            squares.second += without_padding(out.squares.second, span);
+            if (Pipeline<F>::MEASURE_STORES_STATE) store_state<F>(t, at, out.packet, span);
+        });
+    }
+    job.partials[2 * chunk] = sum_lanes(squares.first);
+    job.partials[2 * chunk + 1] = sum_lanes(squares.second);
+}
+#endif

@@ -1,0 +1,60 @@
+// The CPU driver: walks the chunks of many tensors in one parallel region.
+#pragma once
+#include "dense.h"
+#include "rows.h"
+
+// The caller passes GOMP_parallel of the OpenMP runtime that torch has loaded. So we share torch's
+// threads, and need no OpenMP from the compiler.
+typedef void (*ParallelRegion)(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
+typedef void (*Task)(const Job&, i64);
+
+struct Queue {
+    const Job* job;
+    Task task;
+    i64 chunks_per_turn;
+    alignas(64) i64 next;
+};
+
+static void drain(void* argument) {
+    Queue& queue = *static_cast<Queue*>(argument);
+    const i64 count = queue.job->chunk_count, turn = queue.chunks_per_turn;
+    for (i64 begin; (begin = __atomic_fetch_add(&queue.next, turn, __ATOMIC_RELAXED)) < count;) {
+        for (i64 chunk = begin; chunk < begin + turn && chunk < count; ++chunk) queue.task(*queue.job, chunk);
+    }
+}
+
+// Each chunk has its own partial sums, so results do not depend on which thread takes it.
+__attribute__((noinline)) static void each_chunk(const Job& job, Task task, ParallelRegion parallel, int threads) {
+    // Long turns keep the streams sequential; many turns even out threads that are held up.
+    const i64 turn = job.chunk_count / (threads * 16);
+    Queue queue = {&job, task, turn < 1 ? 1 : (turn > 64 ? 64 : turn), 0};
+    if (parallel && threads > 1) {
+        parallel(drain, &queue, threads, 0);
+    } else {
+        drain(&queue);
+    }
+}
+
+static inline void each_tensor(const Job& job, Task task, ParallelRegion, int) {
+    for (i64 tensor = 0; tensor < job.tensor_count; ++tensor) task(job, tensor);
+}
+
+static void reduce_tensor(const Job& job, i64 tensor) {
+    double first = 0, second = 0;
+    for (i64 chunk = job.tensors[tensor].first_chunk; chunk < end_chunk_of(job, tensor); ++chunk) {
+        first += job.partials[2 * chunk];
+        second += job.partials[2 * chunk + 1];
+    }
+    job.sums[2 * tensor] = first;
+    job.sums[2 * tensor + 1] = second;
+}
+
+#define OPFORGE_KERNEL(name, walk, ...)                                                       \
+    extern "C" void name(const Job* job, ParallelRegion parallel, int threads) {              \
+        walk(*job, __VA_ARGS__, parallel, threads);                                           \
+    }
+
+OPFORGE_KERNEL(find_owners, each_chunk, find_owner)
+OPFORGE_KERNEL(reduce, each_tensor, reduce_tensor)
+
+#include "../common/kernels.h"

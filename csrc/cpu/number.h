@@ -1,0 +1,46 @@
+// The CPU's numbers: SIMD vectors in the vector extension of GCC and clang. Only square roots and
+// 16-bit conversions need anything of a particular instruction set.
+#pragma once
+#include "../common/types.h"
+
+#define OPFORGE_HAS_DOUBLE 1
+#define OPFORGE_GLOBAL
+#define OPFORGE_UNROLL _Pragma("GCC unroll 8")
+
+#if defined(OPFORGE_ISA_AVX512)
+enum { LANES = 16 };
+#elif defined(OPFORGE_ISA_AVX2)
+enum { LANES = 8 };
+#else
+enum { LANES = 4 };
+#endif
+
+typedef double Wide;
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef double Doubles __attribute__((vector_size(8 * LANES)));
+typedef u32 Bits __attribute__((vector_size(4 * LANES)));
+typedef u16 Halves __attribute__((vector_size(2 * LANES)));
+
+template <class To, class From> static inline To convert(From value) { return __builtin_convertvector(value, To); }
+static inline Bits to_bits(Floats value) { return (Bits)value; }
+static inline Floats from_bits(Bits bits) { return (Floats)bits; }
+
+static inline double square_root(double value) { return __builtin_sqrt(value); }
+
+static inline Doubles square_root(Doubles value) {
+    for (int lane = 0; lane < LANES; ++lane) value[lane] = __builtin_sqrt(value[lane]);
+    return value;
+}
+
+#if defined(OPFORGE_ISA_AVX512) || defined(OPFORGE_ISA_AVX2)
+#include "isa_x86.h"
+#elif defined(OPFORGE_ISA_NEON)
+#include "isa_neon.h"
+#else
+#include "isa_baseline.h"
+#endif
+
+#include "../common/bfloat.h"
+
+static inline Floats widen(BF16, Halves raw) { return widen_bfloat_bits(zero_extend(raw)); }
+static inline Halves narrow(BF16, Floats value) { return low_halves(narrow_to_bfloat_bits(value)); }

@@ -1,0 +1,45 @@
+// A GPU thread's numbers: scalars, with the 16-bit conversions in PTX so that no CUDA header is needed.
+#pragma once
+#include "../common/types.h"
+
+#define OPFORGE_HAS_DOUBLE 1
+#define OPFORGE_GLOBAL
+#define OPFORGE_UNROLL _Pragma("unroll")
+
+typedef double Wide;
+typedef float Floats;
+typedef double Doubles;
+typedef u32 Bits;
+typedef u16 Halves;
+
+template <class To, class From> static inline To convert(From value) { return To(value); }
+static inline Bits to_bits(Floats value) { return __float_as_uint(value); }
+static inline Floats from_bits(Bits bits) { return __uint_as_float(bits); }
+static inline float square_root(float value) { return sqrtf(value); }
+static inline double square_root(double value) { return sqrt(value); }
+
+#include "../common/bfloat.h"
+
+static inline Floats widen(BF16, Halves raw) { return widen_bfloat_bits(raw); }
+
+static inline Halves narrow(BF16, Floats value) {
+#if __CUDA_ARCH__ >= 800
+    Halves raw;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(raw) : "f"(value));
+    return raw;
+#else
+    return narrow_to_bfloat_bits(value);
+#endif
+}
+
+static inline Floats widen(F16, Halves raw) {
+    Floats value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(raw));
+    return value;
+}
+
+static inline Halves narrow(F16, Floats value) {
+    Halves raw;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(raw) : "f"(value));
+    return raw;
+}

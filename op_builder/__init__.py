@@ -1,0 +1,38 @@
+"""Op builders: compile on first `load()`, cache on disk. Imports without torch."""
+
+from .errors import BuildError, CompileError, FallbackWarning, IncompatibleError, LoadError
+from .optimizer_builder import OptimizerBuilder
+from .optimizers import (
+    CPUAdagradBuilder,
+    CPUAdamBuilder,
+    CPULionBuilder,
+    FusedAdagradBuilder,
+    FusedAdamBuilder,
+    FusedLambBuilder,
+    FusedLARSBuilder,
+    FusedLionBuilder,
+    FusedSGDBuilder,
+    SparseAdamBuilder,
+)
+from .variants import Rule, Shape
+
+__all__ = [
+    "BuildError",
+    "CPUAdagradBuilder",
+    "CPUAdamBuilder",
+    "CPULionBuilder",
+    "CompileError",
+    "FallbackWarning",
+    "FusedAdagradBuilder",
+    "FusedAdamBuilder",
+    "FusedLARSBuilder",
+    "FusedLambBuilder",
+    "FusedLionBuilder",
+    "FusedSGDBuilder",
+    "IncompatibleError",
+    "LoadError",
+    "OptimizerBuilder",
+    "Rule",
+    "Shape",
+    "SparseAdamBuilder",
+]

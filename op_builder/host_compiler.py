@@ -1,0 +1,103 @@
+"""The host's C++ compiler."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import cpu_isa, switches
+from .cache import Built
+from .errors import IncompatibleError, LoadError
+from .ninja import Command, find_ninja, run_ninja
+from .toolchain import Toolchain
+
+_FINGERPRINT_BYTES = 2 << 20
+
+
+def find_compiler() -> list[str]:
+    """The command that starts the compiler. A CXX that is set is the only one tried."""
+    named = switches.text("CXX")
+    if named is None:
+        if found := next(filter(None, map(shutil.which, ("c++", "g++", "clang++"))), None):
+            return [os.path.abspath(found)]
+        raise IncompatibleError(
+            "no C++ compiler was found (c++, g++ and clang++ are not on PATH)",
+            "Install one (`apt install g++`, `xcode-select --install`), or set CXX.",
+        )
+    try:
+        program, *arguments = [named] if shutil.which(named) else shlex.split(named)
+    except ValueError:
+        program, arguments = named, []
+    if found := shutil.which(program):
+        return [os.path.abspath(found), *arguments]
+    raise IncompatibleError(f"CXX={named!r} is not a program", "Set CXX to a C++ compiler, or unset it.")
+
+
+def command_fingerprint(command: Sequence[str]) -> str:
+    """Digests the programs' contents rather than their dates, which differ between copies of one image."""
+    digest = hashlib.sha256()
+    for word in command:
+        program = shutil.which(word)
+        if program is None or not os.access(program, os.R_OK):
+            digest.update(os.fsencode(word))
+            continue
+        with open(program, "rb") as file:
+            digest.update(b"%d " % os.fstat(file.fileno()).st_size + file.read(_FINGERPRINT_BYTES))
+    return digest.hexdigest()[:24]
+
+
+def open_library(binary: Path, kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
+    try:
+        return kind(str(binary))
+    except OSError as error:
+        raise LoadError(
+            f"the system refused the library ({error})",
+            "Check that CXX builds for this machine, and that OPFORGE_CACHE_DIR is not mounted noexec.",
+        ) from error
+
+
+class HostToolchain(Toolchain):
+    """Builds a shared library with a C interface, for a named instruction set."""
+
+    def __init__(self, isas: Sequence[str] | None = None) -> None:
+        self._isas = isas
+
+    def targets(self) -> Sequence[str]:
+        return [f"{platform.machine()}-{isa}" for isa in self._isas or cpu_isa.usable_isas()]
+
+    def flags(self, target: str) -> list[str]:
+        return [
+            *("-std=c++17", "-O2", "-fPIC", "-shared", "-fno-math-errno", "-Wno-psabi"),
+            # Without fused multiply-adds, every instruction set and every code path rounds alike.
+            "-ffp-contract=off",
+            *cpu_isa.isa_flags(target.rpartition("-")[2]),
+        ]
+
+    @functools.cached_property
+    def _fingerprint(self) -> str | None:
+        try:
+            return command_fingerprint(find_compiler())
+        except IncompatibleError:
+            return None
+
+    def fingerprint(self) -> str | None:
+        return self._fingerprint
+
+    def check(self) -> None:
+        find_compiler()
+        find_ninja()
+
+    def compile(self, source: str, flags: Sequence[str], folder: Path) -> Built:
+        (folder / "unit.cpp").write_text(source, encoding="utf-8")
+        output = "unit.dylib" if sys.platform == "darwin" else "unit.so"
+        arguments = [*find_compiler(), "unit.cpp", *flags, "-o", output]
+        run_ninja([Command(arguments, output, ["unit.cpp"])], folder)
+        if not (folder / output).is_file():
+            raise IncompatibleError(f"{arguments[0]} wrote no library", "Set CXX to a C++ compiler, or unset it.")
+        return Built(folder / output, shlex.join(arguments))

@@ -1,0 +1,104 @@
+"""Runs compiler commands through ninja, and turns a failure into an error that can be acted on."""
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import switches
+from .cache import LOG
+from .errors import CompileError, IncompatibleError
+
+_ERROR_LINE = re.compile(r"\berror\b|undefined reference|cannot find|No space left|not found", re.IGNORECASE)
+_KILLED = re.compile(r"Killed|code=137|code=265|out of memory|memory exhausted")
+
+
+@dataclass(frozen=True)
+class Command:
+    """One step of a build. `output` and `needs` are plain file names inside the build folder."""
+
+    arguments: Sequence[str]
+    output: str
+    needs: Sequence[str] = ()
+
+
+def find_ninja() -> str:
+    # The package's own copy is found even when the virtual environment is not on PATH.
+    with contextlib.suppress(ImportError):
+        import ninja
+
+        if ninja.BIN_DIR and (packaged := shutil.which("ninja", path=ninja.BIN_DIR)):
+            return packaged
+    if on_path := shutil.which("ninja"):
+        return on_path
+    raise IncompatibleError("ninja was not found", "Install it with `pip install ninja`.")
+
+
+def run_ninja(commands: Sequence[Command], folder: Path) -> None:
+    (folder / "build.ninja").write_text(_build_file(commands), errors="surrogateescape")
+    arguments = [find_ninja(), "-v", "-j", str(switches.max_jobs())]
+    timeout = switches.build_timeout()
+    with (folder / LOG).open("wb") as log:
+        process = subprocess.Popen(
+            arguments,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env={**os.environ, "LC_ALL": "C"},
+        )
+        try:
+            process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            raise CompileError(
+                f"the compiler did not finish within {timeout:g} s",
+                "Check that CXX names a working compiler, or raise OPFORGE_BUILD_TIMEOUT.",
+            ) from None
+        finally:
+            _stop(process)
+    if process.returncode != 0:
+        raise explain_failure((folder / LOG).read_text(errors="replace"))
+
+
+def explain_failure(log: str) -> CompileError:
+    # ninja echoes each command after its progress mark and after FAILED; those lines are not diagnostics.
+    echo = re.compile(r"^(\[\d+/\d+\] .*|FAILED: .*\n.*|ninja: build stopped.*)$", re.MULTILINE)
+    lines = [line.strip() for line in echo.sub("", log).splitlines() if line.strip()]
+    first = next(filter(_ERROR_LINE.search, lines), lines[0] if lines else "it printed nothing")
+    if _KILLED.search(log):
+        return CompileError(
+            f"the compiler was killed, probably for lack of memory: {first}",
+            "Lower MAX_JOBS, or free some memory.",
+        )
+    if "No space left" in log:
+        return CompileError(f"the disk is full: {first}", "Free some space, or set OPFORGE_CACHE_DIR.")
+    return CompileError(f"the compiler failed: {first}", "Correct the source, or set CXX to another compiler.")
+
+
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    if process.poll() is None:
+        process.send_signal(signal.SIGTERM)  # ninja passes it on to the compilers
+        try:
+            process.wait(2)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
+def _build_file(commands: Sequence[Command]) -> str:
+    lines = ["rule run", "  command = $line"]
+    for command in commands:
+        line = shlex.join(command.arguments)
+        if "\n" in line or "\r" in line:
+            raise IncompatibleError(f"ninja cannot pass the line break in {line!r}", "Remove it from the path or flag.")
+        lines += [
+            f"build {command.output}: run {' '.join(command.needs)}",
+            f"  line = {line.replace('$', '$$')}",
+        ]
+    return "\n".join(lines) + "\n"

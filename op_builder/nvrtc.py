@@ -1,0 +1,116 @@
+"""NVRTC: compiles CUDA in this process, with no toolkit, no host compiler and no GPU."""
+
+import functools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from .cache import LOG, Built
+from .errors import CompileError, IncompatibleError
+from .ninja import explain_failure
+from .toolchain import Toolchain
+
+_INSTALL = "Install `cuda-bindings` and NVRTC: they are opforge's `cuda13` extra (`cuda12` for a CUDA 12 torch)."
+_OLDEST_VERSION = (12, 1)  # the first to allow 32 KB of kernel arguments
+_OLDEST_CAPABILITY = 70
+
+
+def _bindings() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+    except ImportError as error:
+        raise IncompatibleError(f"cuda-bindings cannot be imported ({error})", _INSTALL) from error
+    return nvrtc
+
+
+def nvrtc_version() -> tuple[int, int]:
+    nvrtc = _bindings()
+    try:
+        _, major, minor = nvrtc.nvrtcVersion()
+    except (RuntimeError, OSError) as error:
+        reason = str(error).partition("\n")[0]
+        raise IncompatibleError(f"the NVRTC library cannot be loaded ({reason})", _INSTALL) from error
+    return major, minor
+
+
+def supported_capabilities() -> list[int]:
+    nvrtc_version()
+    return list(_bindings().nvrtcGetSupportedArchs()[1])
+
+
+class NvrtcToolchain(Toolchain):
+    """Builds a cubin for `sm_XY`, or PTX for `compute_XY`, for a GPU of the given capability (90 for 9.0)."""
+
+    def __init__(self, capability: int) -> None:
+        self.capability = capability
+
+    def targets(self) -> Sequence[str]:
+        # A cubin runs on later minor versions of its major one; PTX runs on anything later.
+        own = self.capability
+        cubins = [
+            f"sm_{own}",
+            f"sm_{own}a",
+            *(f"sm_{older}" for older in range(own - 1, own // 10 * 10 - 1, -1)),
+        ]
+        ptx = [f"compute_{older}" for older in range(own, _OLDEST_CAPABILITY - 1, -1)]
+        if self._compilable and own > max(self._compilable):
+            return [f"compute_{max(self._compilable)}", *cubins, *ptx]
+        return cubins + ptx
+
+    def flags(self, target: str) -> list[str]:
+        # Without fused multiply-adds, every code path rounds alike, and as the CPU does.
+        return ["--std=c++17", "--device-as-default-execution-space", "--fmad=false", f"-arch={target}"]
+
+    @functools.cached_property
+    def _compilable(self) -> list[int]:
+        try:
+            return supported_capabilities()
+        except IncompatibleError:
+            return []
+
+    def fingerprint(self) -> str | None:
+        return "nvrtc {}.{}".format(*nvrtc_version()) if self._compilable else None
+
+    def check(self) -> None:
+        version = nvrtc_version()
+        if version < _OLDEST_VERSION:
+            raise IncompatibleError("NVRTC {}.{} is older than 12.1".format(*version), _INSTALL)
+        if self.capability < max(_OLDEST_CAPABILITY, min(self._compilable)):
+            raise IncompatibleError(
+                "NVRTC {}.{} cannot build our kernels for compute capability {:.1f}".format(
+                    *version, self.capability / 10
+                ),
+                "They need 7.0 with CUDA 12, or 7.5 with CUDA 13.",
+            )
+
+    def compile(self, source: str, flags: Sequence[str], folder: Path) -> Built:
+        nvrtc = _bindings()
+        (folder / "unit.cu").write_text(source, encoding="utf-8")
+        _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"unit.cu", 0, [], [])
+        try:
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+            log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+            log_text = log.rstrip(b"\0").decode(errors="replace")
+            (folder / LOG).write_text(log_text, encoding="utf-8")
+            if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+                raise CompileError(
+                    explain_failure(log_text or status.name).cause, "Correct the source, or update NVRTC."
+                )
+            if any(re.match(r"-arch=compute_", flag) for flag in flags):
+                binary, image = folder / "unit.ptx", _read(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+            else:
+                binary, image = (
+                    folder / "unit.cubin",
+                    _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
+                )
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+        binary.write_bytes(image)
+        return Built(binary, " ".join(["nvrtc", *flags]))
+
+
+def _read(program: Any, get_size: Any, get_bytes: Any) -> bytes:
+    buffer = bytearray(get_size(program)[1])
+    get_bytes(program, buffer)
+    return bytes(buffer)

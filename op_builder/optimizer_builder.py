@@ -1,0 +1,102 @@
+"""Builds a rule into fused multi-tensor kernels."""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, ClassVar, Self, cast
+
+from . import switches
+from .builder import Builder, Status
+from .errors import BuildError
+from .sources import CSRC, inline_includes
+from .toolchain import Toolchain, Unit
+from .variants import PLAIN_STORAGE, PREBUILT_STORAGE, Rule, Shape, Variant, combine
+
+DRIVERS = {"cpu": "cpu/driver.h", "cuda": "cuda/driver.cuh", "mps": "mps/driver.metal"}
+CHUNK_ELEMENTS = {"cpu": 16384, "cuda": 2048}
+"""The unit of parallel work and of partial sums: a thread's turn on the CPU, a block on a GPU."""
+
+
+class OptimizerBuilder(Builder):
+    """Declares a fused optimizer op. Subclasses set NAME, RULE and SHAPES."""
+
+    RULE: ClassVar[Rule]
+    SHAPES: ClassVar[tuple[Shape, ...]]
+    """The state shapes that `load()` builds; others are built when a step first meets them."""
+    MORE_PREBUILT_SHAPES: ClassVar[tuple[Shape, ...]] = ()
+    FUNCTIONS: ClassVar[str] = "opforge.ops.runtime.functions.base.Functions"
+    BACKEND: ClassVar[str | None] = None
+    """Where `load()` builds at once; None follows the accelerator. The functions follow their tensors."""
+
+    @classmethod
+    def for_backend(cls, backend: str) -> type[Self]:
+        return cls if cls.BACKEND is not None else cast("type[Self]", _pinned(cls, backend))
+
+    def absolute_name(self) -> str:
+        return self.FUNCTIONS
+
+    def header(self) -> Path:
+        return self.resolve_path(self.RULE.header, "RULE")
+
+    def plain_variants(self) -> tuple[Variant, ...]:
+        return combine(PLAIN_STORAGE, self.SHAPES)
+
+    def prebuilt_variants(self) -> tuple[Variant, ...]:
+        return combine(PREBUILT_STORAGE, self.SHAPES + self.MORE_PREBUILT_SHAPES)
+
+    def source(self, backend: str, variants: Iterable[Variant]) -> str:
+        """The whole text that a compiler sees."""
+        return "\n".join([self._prelude(backend), *(variant.declaration() for variant in variants), ""])
+
+    def units(self, backend: str, toolchain: Toolchain) -> Iterator[tuple[tuple[Variant, ...], Unit]]:
+        """The two standing units, larger first, each with the variants that it holds."""
+        for variants in (self.prebuilt_variants(), self.plain_variants()):
+            yield variants, Unit(self.name, self.source(backend, variants), toolchain)
+
+    def check(self) -> None:
+        self._runtime().readiness(self)
+
+    def status(self) -> Status:
+        if switches.fallback_policy() == "always":
+            return Status("fallback", "OPFORGE_FALLBACK=always", "Unset it to run native kernels.")
+        try:
+            return Status(self._runtime().readiness(self))
+        except BuildError as error:
+            raises = switches.fallback_policy() == "never" or self.RULE.fallback is None
+            return Status("unavailable" if raises else "fallback", error.cause, error.remedy)
+
+    def load(self, verbose: bool = False) -> Any:
+        return pkgutil.resolve_name(self.absolute_name())(self, verbose)
+
+    @staticmethod
+    def _runtime() -> Any:
+        # By name, because this package must import without torch.
+        return importlib.import_module("opforge.ops.runtime.kernels")
+
+    @functools.cached_property
+    def _preludes(self) -> dict[str, str]:
+        return {}
+
+    def _prelude(self, backend: str) -> str:
+        if backend not in self._preludes:
+            driver = CSRC / DRIVERS[backend]
+            self._preludes[backend] = "\n".join(
+                [
+                    f"#define OPFORGE_RULE {self.RULE.name}",
+                    f"#define OPFORGE_HYPERPARAMETERS {', '.join(self.RULE.fields)}",
+                    f"#define OPFORGE_NEEDS_NORMS {int(self.RULE.needs_norms)}",
+                    f"#define OPFORGE_CHUNK {CHUNK_ELEMENTS.get(backend, 0)}",
+                    inline_includes(driver.with_stem("number")),
+                    inline_includes(CSRC / "common/rule.h"),
+                    inline_includes(self.header()),
+                    inline_includes(driver),
+                ]
+            )
+        return self._preludes[backend]
+
+
+@functools.cache
+def _pinned(builder: type[OptimizerBuilder], backend: str) -> type[OptimizerBuilder]:
+    return type(builder.__name__, (builder,), {"BACKEND": backend, "__module__": builder.__module__})

@@ -1,0 +1,81 @@
+"""What a compiler of header-free kernels offers, and how its results are found or built."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from . import cache, cache_folder
+from .errors import LoadError
+
+Loaded = TypeVar("Loaded")
+
+
+class Toolchain(ABC):
+    """Compiles one self-contained text for one target."""
+
+    @abstractmethod
+    def targets(self) -> Sequence[str]:
+        """The targets whose binaries run here. The first is the best, and the one to build."""
+
+    @abstractmethod
+    def flags(self, target: str) -> list[str]: ...
+
+    @abstractmethod
+    def fingerprint(self) -> str | None:
+        """Identifies the compiler without starting a process; None if there is none."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raises IncompatibleError if a tool is missing."""
+
+    @abstractmethod
+    def compile(self, source: str, flags: Sequence[str], folder: Path) -> cache.Built: ...
+
+
+class Unit(cache.Recipe):
+    """One text, compiled by a toolchain for a target."""
+
+    def __init__(
+        self, op: str, source: str, toolchain: Toolchain, target: str | None = None, flags: Sequence[str] = ()
+    ) -> None:
+        super().__init__(op, target or toolchain.targets()[0])
+        self.source = source
+        self.toolchain = toolchain
+        self.extra_flags = flags
+        self.flags = [*toolchain.flags(self.target), *flags]
+
+    def inputs(self) -> Sequence[str]:
+        return [self.source, *self.flags]
+
+    def compiler_fingerprint(self) -> str | None:
+        return self.toolchain.fingerprint()
+
+    def check(self) -> None:
+        self.toolchain.check()
+
+    def build(self, folder: Path) -> cache.Built:
+        return self.toolchain.compile(self.source, self.flags, folder)
+
+    def ready_binaries(self) -> Iterator[tuple[str, Path]]:
+        """("prebuilt" or "cached", path) for each finished binary that runs here, in order of preference."""
+        targets = self.toolchain.targets()
+        units = [Unit(self.op, self.source, self.toolchain, target, self.extra_flags) for target in targets]
+        if cache_folder.PREBUILT.is_dir():
+            yield from (("prebuilt", binary) for binary in map(cache.find_prebuilt, units) if binary)
+        # A lower level from the cache beats no kernel, but not a build of the best level.
+        for unit in units if self.toolchain.fingerprint() is None else [self]:
+            if binary := cache.find_cached(unit):
+                yield "cached", binary
+
+    def load_ready(self, load: Callable[[Path], Loaded]) -> Loaded | None:
+        for _, binary in self.ready_binaries():
+            # A prebuilt binary may need a newer system, and a cached one may be cleared under us.
+            with contextlib.suppress(LoadError):
+                return load(binary)
+        return None
+
+    def load(self, load: Callable[[Path], Loaded], verbose: bool = False) -> Loaded:
+        ready = self.load_ready(load)
+        return load(cache.build_cached(self, verbose)) if ready is None else ready

@@ -1,0 +1,203 @@
+"""Adam in all its modes, under DeepSpeed's and torch's signatures."""
+
+import enum
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from ..op_builder import CPUAdamBuilder, FusedAdamBuilder
+from .groups import Group
+from .optimizer import FusedOptimizer
+from .options import SharedOptions
+from .runtime import hyperparameters
+from .runtime.hyperparameters import DecayMode, switch
+from .sparse_adam import RowWiseSparseAdam, SparseAdam
+
+__all__ = [
+    "Adam",
+    "AdamW",
+    "AdamWMode",
+    "CPUAdam",
+    "DeepSpeedCPUAdam",
+    "FusedAdam",
+    "RowWiseSparseAdam",
+    "SparseAdam",
+]
+
+
+class AdamWMode(enum.Enum):
+    """How weight decay enters. Not an IntEnum: ONNX Runtime's 1 is the third mode, and True is the second."""
+
+    ADAM_L2_REGULARIZATION = "l2"
+    ADAMW_TORCH = "torch"
+    ADAMW_TRANSFORMERS = "transformers"
+
+
+def _mode_keys(mode: Any) -> dict[str, bool]:
+    """torch's key, and one of ours only for the mode that torch lacks."""
+    if mode is AdamWMode.ADAMW_TRANSFORMERS:
+        return {"decoupled_weight_decay": True, "transformers_update": True}
+    if isinstance(mode, AdamWMode):
+        return {"decoupled_weight_decay": mode is AdamWMode.ADAMW_TORCH}
+    if isinstance(mode, enum.Enum) or mode not in (True, False):
+        raise ValueError(f"adam_w_mode must be True, False or an opforge.ops.AdamWMode, but got {mode!r}")
+    return {"decoupled_weight_decay": bool(mode)}
+
+
+class _AdamBase(FusedOptimizer):
+    BUILDER = FusedAdamBuilder
+
+    def state_names(self, group: Group) -> tuple[str, ...]:
+        names = ("exp_avg", "exp_avg_sq")
+        return (*names, "max_exp_avg_sq") if switch("amsgrad", group["amsgrad"]) else names
+
+    def hyperparameters(self, group: Group) -> Mapping[str, float]:
+        transformers = group.get("transformers_update", False)
+        decoupled = switch("decoupled_weight_decay", group["decoupled_weight_decay"])
+        mode = DecayMode.AFTER if transformers else DecayMode.BEFORE if decoupled else DecayMode.GRADIENT
+        corrected = group.get("bias_correction", True)
+        return hyperparameters.adam(group["betas"], group["eps"], corrected, mode, corrects_eps=transformers)
+
+    def _normalize_group(self, group: Group) -> None:
+        for key in ("adam_w_mode", "adamw_mode"):
+            if key in group:
+                mode = _mode_keys(group.pop(key))
+                group.pop("transformers_update", None)
+                group |= mode
+
+    def _translate_checkpoint(self, live: Group, saved: Group, entries: list[dict[str, Any]]) -> None:
+        if "decoupled_weight_decay" in saved:
+            # It names its mode, which includes correcting bias unless it says otherwise.
+            live.pop("transformers_update", None)
+            if "bias_correction" in live:
+                live["bias_correction"] = True
+        elif "bias_correction" in saved and "amsgrad" not in saved:
+            # DeepSpeed's FusedAdam advances the count of one parameter a group.
+            counted = [entry for entry in entries if "step" in entry]
+            latest = max((entry["step"] for entry in counted), default=0)
+            for entry in counted:
+                entry["step"] = latest
+
+
+class FusedAdam(_AdamBase):
+    """Adam and AdamW, with DeepSpeed's and apex's signature.
+
+    With m and v the moving averages of g and g^2, and c1, c2 their bias corrections::
+
+        adam_w_mode=False     g += wd*p;  p -= lr * (m/c1) / (sqrt(v/c2) + eps)
+        adam_w_mode=True      p *= 1 - lr*wd;  p -= lr * (m/c1) / (sqrt(v/c2) + eps)
+        ADAMW_TRANSFORMERS    p -= lr * (sqrt(c2)/c1) * m / (sqrt(v) + eps);  p *= 1 - lr*wd
+
+    `set_grad_none` is the default of `zero_grad(set_to_none=)`. For the keywords, see FusedOptimizer.
+
+    Kingma and Ba, "Adam: A Method for Stochastic Optimization" (2014); Loshchilov and Hutter,
+    "Decoupled Weight Decay Regularization" (2017).
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool | AdamWMode = True,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        set_grad_none: bool = True,
+        **shared: Unpack[SharedOptions],
+    ) -> None:
+        self.set_grad_none = switch("set_grad_none", set_grad_none)
+        defaults: Group = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
+        defaults |= {"weight_decay": weight_decay, "amsgrad": amsgrad, **_mode_keys(adam_w_mode)}
+        super().__init__(params, defaults, **shared)
+
+
+class Adam(_AdamBase):
+    """torch.optim.Adam, fused. `foreach`, `fused` and `capturable` have no effect: a step is always all three."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        **shared: Unpack[SharedOptions],
+    ) -> None:
+        defaults: Group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
+        defaults |= {
+            "foreach": foreach,
+            "capturable": capturable,
+            "differentiable": differentiable,
+            "fused": fused,
+        }
+        super().__init__(params, defaults | {"decoupled_weight_decay": decoupled_weight_decay}, **shared)
+
+
+class AdamW(Adam):
+    """torch.optim.AdamW, fused. `foreach`, `fused` and `capturable` have no effect."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **shared: Unpack[SharedOptions],
+    ) -> None:
+        super().__init__(
+            *(params, lr, betas, eps, weight_decay, amsgrad),
+            foreach=foreach,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=True,
+            **shared,
+        )
+
+    def _translate_checkpoint(self, live: Group, saved: Group, entries: list[dict[str, Any]]) -> None:
+        super()._translate_checkpoint(live, saved, entries)
+        saved["decoupled_weight_decay"] = True  # as torch's AdamW does
+
+
+class DeepSpeedCPUAdam(_AdamBase):
+    """FusedAdam with the signature of DeepSpeed's CPU Adam. `fp32_optimizer_states` keeps moments in fp32 or better."""
+
+    BUILDER = CPUAdamBuilder
+
+    def __init__(
+        self,
+        model_params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        adamw_mode: bool | AdamWMode = True,
+        fp32_optimizer_states: bool = True,
+        **shared: Unpack[SharedOptions],
+    ) -> None:
+        defaults: Group = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
+        defaults |= {"weight_decay": weight_decay, "amsgrad": amsgrad, **_mode_keys(adamw_mode)}
+        super().__init__(model_params, defaults | {"fp32_optimizer_states": fp32_optimizer_states}, **shared)
+
+
+CPUAdam = DeepSpeedCPUAdam

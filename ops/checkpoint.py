@@ -1,0 +1,122 @@
+"""Fits a checkpoint to a live optimizer. Everything is checked and converted before anything is replaced."""
+
+import copy
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from . import options
+from .groups import Group
+from .runtime import sharding
+from .state import Parameter
+
+if TYPE_CHECKING:
+    from .optimizer import FusedOptimizer
+
+FORMAT = 1
+"""Format 1 carries no number. A later format puts its own in each group, as "opforge_format"."""
+
+
+def fit(optimizer: "FusedOptimizer", checkpoint: Mapping[str, Any]) -> tuple[list[Group], dict[Tensor, Any]]:
+    """The groups, still with the checkpoint's ids as their parameters, and the state by live parameter."""
+    if not isinstance(checkpoint.get("state"), Mapping) or "param_groups" not in checkpoint:
+        raise ValueError("this is not an optimizer checkpoint: it needs the keys 'state' and 'param_groups'")
+    saved_sizes = [len(group["params"]) for group in checkpoint["param_groups"]]
+    live_sizes = [len(group["params"]) for group in optimizer.param_groups]
+    if saved_sizes != live_sizes:
+        raise ValueError(
+            f"the checkpoint's groups have {saved_sizes} parameters, but the optimizer's have {live_sizes}. "
+            "Construct the optimizer with the groups that it was saved with."
+        )
+    groups, entries = [], []
+    for live, saved in zip(optimizer.param_groups, checkpoint["param_groups"], strict=True):
+        group_entries = [dict(checkpoint["state"].get(key) or {}) for key in saved["params"]]
+        groups.append(_fit_group(optimizer, live, copy.deepcopy(saved), group_entries))
+        entries += group_entries
+
+    bound = [group | {"params": live["params"]} for group, live in zip(groups, optimizer.param_groups, strict=True)]
+    layouts = [optimizer._parse_group(group)[0] for group in bound]
+    state = {
+        parameter.tensor: _fit_state(parameter, entry, optimizer.state.get(parameter.tensor) or {})
+        for parameter, entry in zip(optimizer._parameters(bound, layouts), entries, strict=True)
+        if entry
+    }
+    return groups, state
+
+
+def _fit_group(optimizer: "FusedOptimizer", live: Group, saved: Group, entries: list[dict[str, Any]]) -> Group:
+    if saved.get("opforge_format", FORMAT) != FORMAT:
+        raise ValueError(f"the checkpoint has format {saved['opforge_format']}. Upgrade opforge to read it.")
+    saved.pop("max_grad_norm", None)  # it belongs to the optimizer
+    group_step = saved.pop("step", None)  # apex and ONNX Runtime count once for the group
+    for entry in entries:
+        for name in [name for name, value in entry.items() if value is None]:
+            del entry[name]
+        if entry and group_step is not None:
+            entry.setdefault("step", group_step)
+    group = {key: value for key, value in live.items() if key != "params"}
+    optimizer._translate_checkpoint(group, saved, entries)
+    group |= saved
+    options.normalize(group)
+
+    # A checkpoint from elsewhere may hold fp32 moments for bf16 parameters without saying so.
+    storage = options.read_storage(group)
+    if storage.state_dtype is None and any(
+        storage.state_dtype_for(param.dtype) == torch.bfloat16
+        and any(getattr(entry.get(name), "dtype", None) == torch.float32 for name in optimizer.state_names(group))
+        for param, entry in zip(live["params"], entries, strict=True)
+    ):
+        group["fp32_optimizer_states"] = True
+    # A tensor lr stays one, on its device, so that steps can still be captured.
+    if isinstance(live["lr"], Tensor):
+        group["lr"] = torch.as_tensor(group["lr"], dtype=live["lr"].dtype).to(live["lr"].device)
+    return group
+
+
+def _fit_state(parameter: Parameter, entry: dict[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
+    label = parameter.label
+    if missing := [name for name in ("step", *parameter.layout.state_names) if name not in entry]:
+        raise ValueError(
+            f"the checkpoint has no {missing[0]} for {label}, only {sorted(entry)}. "
+            "Load it into the kind of optimizer that saved it."
+        )
+    expected = parameter.expected_dtypes()
+    state = {name: value for name, value in entry.items() if name != "master"}
+    state["step"] = parameter.new_step(entry["step"])
+    for name in expected.keys() & entry.keys():
+        saved = entry[name]
+        shape = parameter.tensor.shape[:1] if parameter.is_per_row(name) else parameter.tensor.shape
+        if not isinstance(saved, Tensor) or not saved.is_floating_point() or saved.layout != torch.strided:
+            raise ValueError(f"the checkpoint's {name} for {label} is not a dense floating-point tensor")
+        if saved.shape != shape:
+            raise ValueError(
+                f"the checkpoint's {name} for {label} has shape {tuple(saved.shape)}, but must have {tuple(shape)}. "
+                "Check that the model and the order of its parameters are those that were saved."
+            )
+        if sharding.is_dtensor(saved) != sharding.is_dtensor(parameter.tensor):
+            raise ValueError(
+                f"the checkpoint's {name} for {label} is not distributed as the parameter is. "
+                "Load it through torch.distributed.checkpoint.state_dict.set_optimizer_state_dict."
+            )
+        # Distributed checkpointing loads into the live tensors, which need no second copy.
+        in_place = _same_memory(saved, live.get(name)) and saved.dtype == expected[name]
+        in_place = in_place and saved.device == parameter.tensor.device
+        state[name] = saved if in_place else parameter.new_state(name).copy_(saved.detach())
+    return state
+
+
+def _same_memory(saved: Tensor, live: Any) -> bool:
+    first, second = sharding.local(saved), sharding.local(live)
+    return isinstance(second, Tensor) and (first.device, first.data_ptr()) == (
+        second.device,
+        second.data_ptr(),
+    )
+
+
+def count_unnumbered(entries: list[dict[str, Any]]) -> None:
+    """For rules that others save without a step count: state that exists has seen at least one step."""
+    for entry in entries:
+        if entry:
+            entry.setdefault("step", 1)

@@ -1,0 +1,80 @@
+"""Reads parameter groups at each step, checking again only those that have changed."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .options import Storage
+from .runtime.hyperparameters import Settings, learning_rate
+
+Group = dict[str, Any]
+
+
+class Layout(NamedTuple):
+    """What a launch plan assumes of a group."""
+
+    state_names: tuple[str, ...]
+    storage: Storage
+    exempt_from_decay: frozenset[int]
+    """Indices into the group's parameters."""
+
+
+class _Reading(NamedTuple):
+    snapshot: Group | None
+    layout: Layout
+    settings: Settings
+
+
+class GroupReader:
+    def __init__(self) -> None:
+        self._readings: list[_Reading] = []
+        self._result: tuple[list[Layout], list[Settings]] = ([], [])
+
+    def read(
+        self, groups: list[Group], parse: Callable[[Group], tuple[Layout, Settings]]
+    ) -> tuple[list[Layout], list[Settings]]:
+        """The very same lists as last time, if nothing has changed."""
+        known = self._readings
+        readings = [
+            (index < len(known) and _refresh(known[index], group)) or _Reading(_snapshot(group), *parse(group))
+            for index, group in enumerate(groups)
+        ]
+        if len(readings) != len(known) or any(new is not old for new, old in zip(readings, known, strict=True)):
+            self._readings = readings
+            self._result = (
+                [reading.layout for reading in readings],
+                [reading.settings for reading in readings],
+            )
+        return self._result
+
+
+def _snapshot(group: Group) -> Group | None:
+    """None if the group holds a tensor, whose value can change unseen."""
+    snapshot = {}
+    for key, value in group.items():
+        if key not in ("params", "lr"):
+            items = value if isinstance(value, (list, tuple)) else (value,)
+            if not key.endswith("_lr") and any(isinstance(item, Tensor) for item in items):
+                return None
+            value = list(value) if isinstance(value, list) else value
+        snapshot[key] = value
+    return snapshot
+
+
+def _refresh(reading: _Reading, group: Group) -> _Reading | None:
+    snapshot = reading.snapshot
+    if snapshot is None:
+        return None
+    # Dictionaries compare identical values without looking inside; tensors must not be compared.
+    lr = snapshot["lr"] = group["lr"]
+    snapshot["params"] = group["params"]
+    try:
+        if snapshot != group:
+            return None
+    except (RuntimeError, ValueError):  # a new array or tensor among the values
+        return None
+    old = reading.settings
+    if type(lr) is float and type(old.lr) is float and lr == old.lr:
+        return reading
+    return _Reading(snapshot, reading.layout, Settings(learning_rate(lr), old.grad_multiplier, old.hyper))

@@ -1,0 +1,76 @@
+"""LARS."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from ..op_builder import FusedLARSBuilder
+from .checkpoint import count_unnumbered
+from .groups import Group
+from .optimizer import FusedOptimizer
+from .options import SharedOptions
+from .runtime.hyperparameters import number, switch
+
+
+class FusedLARS(FusedOptimizer):
+    """Momentum SGD with a learning rate for each tensor, for large batches.
+
+    With P and G the norms of a tensor and its gradient::
+
+        local = lr * lars_coeff * P / (G + wd*P + eps)    if adapt and P > 0 and G > 0, else lr
+        buf = momentum*buf + local*(g + wd*p);  p -= buf
+
+    A parameter whose name contains a string of `exclude_from_weight_decay` has wd = 0; that needs
+    `model.named_parameters()`.
+
+    You, Gitman and Ginsburg, "Large Batch Training of Convolutional Networks" (2017).
+    """
+
+    BUILDER = FusedLARSBuilder
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0.9,
+        lars_coeff: float = 1e-3,
+        weight_decay: float = 5e-4,
+        eps: float = 0.0,
+        *,
+        adapt: bool = True,
+        exclude_from_weight_decay: Sequence[str] = (),
+        **shared: Unpack[SharedOptions],
+    ) -> None:
+        defaults: Group = {"lr": lr, "momentum": momentum, "lars_coeff": lars_coeff, "weight_decay": weight_decay}
+        defaults |= {
+            "eps": eps,
+            "adapt": adapt,
+            "exclude_from_weight_decay": _substrings(exclude_from_weight_decay),
+        }
+        super().__init__(params, defaults, **shared)
+
+    def state_names(self, group: Group) -> tuple[str, ...]:
+        return ("momentum_buffer",)
+
+    def hyperparameters(self, group: Group) -> Mapping[str, float]:
+        values = {name: number(name, group[name]) for name in ("momentum", "lars_coeff", "eps")}
+        return values | {"adapts": switch("adapt", group["adapt"])}
+
+    def _exempt_from_decay(self, group: Group) -> frozenset[int]:
+        substrings = _substrings(group["exclude_from_weight_decay"])
+        names = group.get("param_names", ())
+        if substrings and len(names) != len(group["params"]):
+            raise ValueError("exclude_from_weight_decay needs a name for each parameter. Pass named_parameters().")
+        return frozenset(index for index, name in enumerate(names) if any(part in name for part in substrings))
+
+    def _translate_checkpoint(self, live: Group, saved: Group, entries: list[dict[str, Any]]) -> None:
+        count_unnumbered(entries)
+
+
+def _substrings(value: Any) -> tuple[str, ...]:
+    substrings = (value,) if isinstance(value, str) else tuple(value or ())
+    if not all(isinstance(part, str) for part in substrings):
+        raise TypeError(f"exclude_from_weight_decay must hold parts of parameter names, but got {value!r}")
+    return substrings

@@ -1,0 +1,66 @@
+"""Lion."""
+
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from ..op_builder import CPULionBuilder, FusedLionBuilder
+from .checkpoint import count_unnumbered
+from .groups import Group
+from .optimizer import FusedOptimizer
+from .options import SharedOptions
+from .runtime.hyperparameters import gains, switch
+
+
+class _LionBase(FusedOptimizer):
+    def state_names(self, group: Group) -> tuple[str, ...]:
+        return ("exp_avg",)
+
+    def hyperparameters(self, group: Group) -> Mapping[str, float]:
+        return gains(group["betas"])
+
+    def _translate_checkpoint(self, live: Group, saved: Group, entries: list[dict[str, Any]]) -> None:
+        count_unnumbered(entries)
+
+
+class FusedLion(_LionBase):
+    """Steps by a sign, with sign(0) = 0::
+
+        p = p*(1 - lr*wd) - lr*sign(b1*m + (1-b1)*g);  m = b2*m + (1-b2)*g
+
+    Chen et al., "Symbolic Discovery of Optimization Algorithms" (2023).
+    """
+
+    BUILDER = FusedLionBuilder
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        weight_decay: float = 0.0,
+        set_grad_none: bool = True,
+        **shared: Unpack[SharedOptions],
+    ) -> None:
+        self.set_grad_none = switch("set_grad_none", set_grad_none)
+        super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay}, **shared)
+
+
+class DeepSpeedCPULion(_LionBase):
+    """FusedLion with the signature of DeepSpeed's CPU Lion."""
+
+    BUILDER = CPULionBuilder
+
+    def __init__(
+        self,
+        model_params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        weight_decay: float = 0,
+        fp32_optimizer_states: bool = True,
+        **shared: Unpack[SharedOptions],
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay}
+        super().__init__(model_params, defaults | {"fp32_optimizer_states": fp32_optimizer_states}, **shared)

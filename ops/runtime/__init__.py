@@ -1,0 +1,1 @@
+"""The host side of the drivers: launch plans, kernel loading and the foreach fallback."""

@@ -1,0 +1,88 @@
+"""A compiled CUDA module, launched through the driver API on torch's current stream."""
+
+import ctypes
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...op_builder import IncompatibleError, LoadError
+from ...op_builder.nvrtc import NvrtcToolchain, nvrtc_version
+
+
+def toolchain_for(device: torch.device) -> NvrtcToolchain:
+    if torch.version.hip is not None:
+        raise IncompatibleError(
+            "this torch is built for ROCm, which NVRTC does not serve",
+            "Set OPFORGE_FALLBACK=always to silence this.",
+        )
+    if not torch.cuda.is_available():
+        raise IncompatibleError(
+            "torch sees no CUDA device",
+            "Install a CUDA build of torch and a driver, or set DS_ACCELERATOR=cpu.",
+        )
+    major, minor = torch.cuda.get_device_capability(device)
+    return NvrtcToolchain(10 * major + minor)
+
+
+def current_stream(device_index: int) -> int:
+    # A tenth of the time that torch.cuda.current_stream() takes.
+    stream: int = torch._C._cuda_getCurrentRawStream(device_index)
+    return stream
+
+
+class CudaModule:
+    def __init__(self, binary: Path, device: torch.device) -> None:
+        try:
+            from cuda.bindings import driver
+        except ImportError:
+            nvrtc_version()  # raises the error that names the extra
+            raise
+        self._driver = driver
+        self._index = device.index
+        self._functions: dict[str, Any] = {}
+        try:
+            torch.cuda.init()
+            self._context = self._call(driver.cuDevicePrimaryCtxRetain, self._call(driver.cuDeviceGet, self._index))
+            self._module = self._in_context(driver.cuModuleLoadData, binary.read_bytes())
+        except (RuntimeError, OSError) as error:
+            raise LoadError(
+                f"the CUDA driver refused the kernels ({error})",
+                "Update the driver, or install the NVRTC of torch's CUDA version.",
+            ) from error
+
+    def launch(self, name: str, grid: tuple[int, ...], block: tuple[int, ...], arguments: Any, shared: int = 0) -> None:
+        """`grid` and `block` have three sizes; `arguments` is a ctypes array of pointers to the arguments."""
+        function = self._functions.get(name)
+        if function is None:
+            function = self._in_context(self._driver.cuModuleGetFunction, self._module, name.encode())
+            self._functions[name] = function
+        stream = current_stream(self._index)
+        self._in_context(
+            self._driver.cuLaunchKernel,
+            function,
+            *grid,
+            *block,
+            shared,
+            stream,
+            ctypes.addressof(arguments),
+            0,
+        )
+
+    def _in_context(self, function: Any, *arguments: Any) -> Any:
+        # A new thread has no context, and the current one may be another GPU's.
+        driver = self._driver
+        if int(driver.cuCtxGetCurrent()[1]) == int(self._context):
+            return self._call(function, *arguments)
+        self._call(driver.cuCtxPushCurrent, self._context)
+        try:
+            return self._call(function, *arguments)
+        finally:
+            driver.cuCtxPopCurrent()
+
+    @staticmethod
+    def _call(function: Any, *arguments: Any) -> Any:
+        result = function(*arguments)
+        if result[0]:
+            raise RuntimeError(f"{function.__name__} failed with {result[0].name}")
+        return result[-1]

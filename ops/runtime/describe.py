@@ -1,0 +1,91 @@
+"""Reads the address and layout of many tensors, which each step compares with its launch plan."""
+
+import ctypes
+import functools
+from array import array
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...op_builder import BuildError
+from ...op_builder.host_compiler import open_library
+from ...op_builder.tensor_reader import tensor_reader_unit
+
+NO_MEMORY = 16
+"""Stands for the address of an empty tensor, since 0 means that there is no tensor."""
+
+Description = tuple["array[int]", "array[int]"]
+"""Addresses, and digests of dtype, device, shape and strides. Both are 0 for None."""
+
+UNDESCRIBABLE = (RuntimeError, TypeError, ValueError, BufferError)
+"""What a reader raises for a sparse tensor, or for anything else without plain memory."""
+
+
+def describe_in_python(tensors: list[Any]) -> Description:
+    pointers = [None if tensor is None else Tensor.data_ptr(tensor) for tensor in tensors]
+    layouts = [
+        0 if tensor is None else hash((tensor.dtype, tensor.device, tensor.shape, tensor.stride(), not pointer)) | 1
+        for tensor, pointer in zip(tensors, pointers, strict=True)
+    ]
+    return array("Q", [0 if pointer is None else pointer or NO_MEMORY for pointer in pointers]), array("q", layouts)
+
+
+class _ExchangeApi(ctypes.Structure):
+    """The start of DLPack's DLPackExchangeAPI."""
+
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("others", ctypes.c_void_p * 4),
+        ("view_tensor", ctypes.c_void_p),
+    )
+
+
+def _compiled_reader() -> Callable[[list[Any]], Description] | None:
+    capsule = getattr(Tensor, "__dlpack_c_exchange_api__", None)
+    if capsule is None:
+        return None
+    open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    api = _ExchangeApi.from_address(
+        open_capsule(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api")
+    )
+    if api.major != 1 or not api.view_tensor:
+        return None
+
+    def python_function(name: str) -> int | None:
+        return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value
+
+    host = (ctypes.c_void_p * 8)(
+        python_function("PyList_GetItem"),
+        api.view_tensor,
+        *map(id, (None, Tensor, torch.nn.Parameter)),
+        *map(python_function, ("PyObject_Type", "Py_DecRef", "PyType_IsSubtype")),
+    )
+    function = tensor_reader_unit().load(lambda binary: open_library(binary, ctypes.PyDLL)).describe
+    function.argtypes = (
+        ctypes.c_void_p,
+        ctypes.py_object,
+        ctypes.c_int64,
+        ctypes.c_uint64,
+        *[ctypes.c_void_p] * 2,
+    )
+
+    def describe_compiled(tensors: list[Any]) -> Description:
+        count = len(tensors)
+        addresses, layouts = array("Q", (0,)) * count, array("q", (0,)) * count
+        if function(host, tensors, count, NO_MEMORY, addresses.buffer_info()[0], layouts.buffer_info()[0]):
+            raise TypeError("expected tensors")
+        return addresses, layouts
+
+    return describe_compiled
+
+
+@functools.cache
+def reader() -> Callable[[list[Any]], Description]:
+    """The compiled reader where there is a compiler or a prebuild. Python makes the same checks, more slowly."""
+    try:
+        return _compiled_reader() or describe_in_python
+    except (BuildError, ValueError, AttributeError):
+        return describe_in_python

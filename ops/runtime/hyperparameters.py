@@ -1,0 +1,129 @@
+"""Checks hyperparameters, and puts them in the form that the rules read."""
+
+import enum
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...op_builder import Rule
+
+
+class Settings(NamedTuple):
+    """One group's run-time values. `hyper` follows the order of the rule's fields."""
+
+    lr: float | Tensor
+    grad_multiplier: float
+    hyper: tuple[float, ...]
+
+
+class DecayMode(enum.IntEnum):
+    """As in csrc/rules/adam.h."""
+
+    GRADIENT = 0
+    BEFORE = 1
+    AFTER = 2
+
+
+def number(name: str, value: Any, low: float = 0.0, below: float = math.inf) -> float:
+    """`value` as a float, if it is finite and in [low, below)."""
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    if isinstance(value, (str, Tensor)) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, but got {value!r}")
+    if not (low <= value < below and math.isfinite(value)):
+        limits = "" if low == -math.inf else f" of at least {low:g}"
+        limits += "" if below == math.inf else f" and below {below:g}"
+        raise ValueError(f"{name} must be a finite number{limits}, but got {value!r}")
+    return float(value)
+
+
+def switch(name: str, value: Any) -> bool:
+    if isinstance(value, Tensor) or value not in (True, False):
+        raise TypeError(f"{name} must be True or False, but got {value!r}")
+    return bool(value)
+
+
+def learning_rate(value: Any) -> float | Tensor:
+    """A tensor on an accelerator stays there, unread, so that a step does not sync."""
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_cpu:
+        return value
+    rate = number("lr", value)
+    return value if isinstance(value, Tensor) else rate
+
+
+def gains(betas: Any) -> dict[str, float]:
+    """1 - beta, taken here in double precision because Metal has none."""
+    try:
+        first, second = betas
+    except (TypeError, ValueError):
+        raise TypeError(f"betas must be a pair of numbers, but got {betas!r}") from None
+    return {"gain1": 1 - number("betas[0]", first, below=1), "gain2": 1 - number("betas[1]", second, below=1)}
+
+
+def adam(
+    betas: Any, eps: Any, bias_correction: Any, decay_mode: DecayMode, corrects_eps: bool = False
+) -> dict[str, float]:
+    return {
+        **gains(betas),
+        "eps": number("eps", eps),
+        "bias_correction": switch("bias_correction", bias_correction),
+        "corrects_eps": corrects_eps,
+        "decay_mode": decay_mode,
+    }
+
+
+def lamb(
+    betas: Any,
+    eps: Any,
+    eps_inside_sqrt: Any,
+    bias_correction: Any,
+    min_coeff: Any,
+    max_coeff: Any,
+    apex: bool,
+) -> dict[str, float]:
+    lowest = number("min_coeff", min_coeff)
+    highest = max_coeff if max_coeff == math.inf else number("max_coeff", max_coeff, low=lowest)
+    return {
+        **gains(betas),
+        "eps": number("eps", eps),
+        "eps_inside_sqrt": switch("eps_inside_sqrt", eps_inside_sqrt),
+        "bias_correction": switch("bias_correction", bias_correction),
+        "min_coeff": 0.0 if apex else lowest,
+        "max_coeff": math.inf if apex else highest,
+        "apex": apex,
+    }
+
+
+def make_settings(
+    rule: Rule, lr: Any, weight_decay: Any, values: Mapping[str, float], grad_multiplier: float = 1.0
+) -> Settings:
+    if set(values) != set(rule.hyperparameters):
+        raise ValueError(f"the rule {rule.name} reads {rule.hyperparameters}, but was given {tuple(values)}")
+    hyper = (number("weight_decay", weight_decay), *(float(values[name]) for name in rule.hyperparameters))
+    return Settings(learning_rate(lr), grad_multiplier, hyper)
+
+
+def wide_dtype(device: torch.device) -> torch.dtype:
+    """The dtype of sums and coefficients."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def to_wide(tensor: Tensor, device: torch.device) -> Tensor:
+    # Converts on whichever side of the copy can hold the result.
+    wide = wide_dtype(device)
+    return tensor.to(device).to(wide) if tensor.device.type == "mps" else tensor.to(wide).to(device)
+
+
+def rate_for(lr: float | Tensor, device: torch.device) -> float | Tensor:
+    """The learning rate as a number, or as a 0-dim tensor that a kernel on `device` can read."""
+    if not isinstance(lr, Tensor):
+        return lr
+    if lr.is_cpu:
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise ValueError(f"a CUDA graph cannot follow a learning rate on the CPU. Move lr to {device}.")
+        return float(lr.detach())
+    readable = lr.device == device and lr.dtype in (torch.float32, torch.float64)
+    return (lr if readable else to_wide(lr, device)).detach().reshape(())

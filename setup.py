@@ -1,0 +1,5 @@
+"""Static metadata is in pyproject.toml."""
+
+from setuptools import setup
+
+setup()

@@ -1,0 +1,42 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from support.backends import BACKENDS
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=20, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_cache(tmp_path_factory):
+    """One cache for all workers, so that each kernel is built once. A developer may name a lasting one."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPFORGE_CACHE_DIR", os.environ.get("OPFORGE_TEST_CACHE", str(shared / "opforge-cache")))
+        for name in ("OPFORGE_FALLBACK", "OPFORGE_CPU_ISA", "DS_ACCELERATOR"):
+            patch.delenv(name, raising=False)
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            torch.set_num_threads(1)  # idle OpenMP threads spin, and would starve the other workers
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=BACKENDS, ids=lambda backend: backend.id)
+def backend(request):
+    with request.param.active():
+        yield request.param
+
+
+@pytest.fixture(params=[backend for backend in BACKENDS if backend.name != "foreach"], ids=lambda backend: backend.id)
+def native(request):
+    with request.param.active():
+        yield request.param
