@@ -5,8 +5,8 @@ from typing import ClassVar
 
 import torch
 
-from ..op_builder.builder import Builder
-from ..op_builder.registry import all_builders, find_builder
+from ..op_builder.builder import OpBuilder
+from ..op_builder.registry import find_builder
 
 
 class Accelerator(ABC):
@@ -59,13 +59,9 @@ class Accelerator(ABC):
     def communication_backend_name(self) -> str:
         return "gloo"
 
-    def get_op_builder(self, name: str) -> type[Builder]:
+    def get_op_builder(self, name: str) -> type[OpBuilder]:
         """The builder class for this device, by class name ("FusedAdamBuilder") or op name ("fused_adam")."""
-        builder = find_builder(name)
-        if builder is None:
-            known = ", ".join(cls.__name__ for cls in all_builders())
-            raise ValueError(f"there is no op builder {name!r}. Use one of {known}.")
-        return builder.for_backend(self.NAME)
+        return find_builder(name).for_backend(self.NAME)
 
-    def create_op_builder(self, name: str) -> Builder:
+    def create_op_builder(self, name: str) -> OpBuilder:
         return self.get_op_builder(name)()

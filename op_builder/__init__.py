@@ -1,5 +1,6 @@
 """Op builders: compile on first `load()`, cache on disk. Imports without torch."""
 
+from .builder import OpBuilder
 from .errors import BuildError, CompileError, FallbackWarning, IncompatibleError, LoadError
 from .optimizer_builder import OptimizerBuilder
 from .optimizers import (
@@ -31,6 +32,7 @@ __all__ = [
     "FusedSGDBuilder",
     "IncompatibleError",
     "LoadError",
+    "OpBuilder",
     "OptimizerBuilder",
     "Rule",
     "Shape",

@@ -8,18 +8,22 @@ import platform
 import re
 import shutil
 import sys
+import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from . import cache_folder
-from .errors import BuildError, CompileError
+from .errors import BuildError, CompileError, LoadError
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 LOG = "build.log"
 _QUIET_WAIT_SECONDS = 3
+
+Loaded = TypeVar("Loaded")
 
 logger = logging.getLogger("opforge")
 
@@ -76,14 +80,20 @@ def build_cached(recipe: Recipe, verbose: bool = False) -> Path:
     """Builds into the cache, unless another process does so first."""
     recipe.check()
     root = cache_folder.cache_root()
+    reason = cache_folder.why_unusable(root)
     try:
-        if reason := cache_folder.why_unusable(root):
+        if reason:
             logger.warning("opforge: %s, so this build is not kept. Set OPFORGE_CACHE_DIR to keep it.", reason)
             root = cache_folder.private_root()
         cache_folder.make_folder(root)
         entry = root / recipe.entry_name()
         with locked(entry):
             return _find_in(root, recipe) or build_entry(recipe, entry, verbose)
+    except CompileError as error:
+        if reason and error.log:  # the private folder goes when this process ends, and the reader comes later
+            with contextlib.suppress(OSError):
+                error.log = error.log.rename(Path(tempfile.mkdtemp(prefix="opforge-log-"), LOG))
+        raise
     except OSError as error:
         raise BuildError(
             f"writing to the cache {root} failed ({error.strerror or error})",
@@ -91,15 +101,31 @@ def build_cached(recipe: Recipe, verbose: bool = False) -> Path:
         ) from error
 
 
+def build_and_load(recipe: Recipe, load: Callable[[Path], Loaded], verbose: bool = False) -> Loaded:
+    binary = build_cached(recipe, verbose)
+    try:
+        return load(binary)
+    except LoadError as error:
+        if binary.exists():
+            error.log = error.log or binary.with_name(LOG)
+            raise
+    return load(build_cached(recipe, verbose))  # the cache was cleared in between
+
+
 @contextlib.contextmanager
-def locked(entry: Path) -> Iterator[None]:
-    """An OS lock on one entry. It dies with its holder, so it is never stale."""
+def locked(entry: Path, wait: bool = True) -> Iterator[None]:
+    """An OS lock on one entry. It dies with its holder, so it is never stale.
+
+    Raises TimeoutError if it is taken and `wait` is False.
+    """
     import filelock
 
     lock = filelock.FileLock(f"{entry}.lock", mode=0o664)
     try:
-        lock.acquire(timeout=_QUIET_WAIT_SECONDS)
+        lock.acquire(timeout=_QUIET_WAIT_SECONDS if wait else 0)
     except filelock.Timeout:
+        if not wait:
+            raise
         logger.warning("opforge: waiting for another process that is building %s", entry)
         lock.acquire()
     try:
@@ -152,7 +178,6 @@ def _fill(work: Path, recipe: Recipe) -> str:
     checksum = file_digest(built.binary)
     # dlopen knows libraries by path, so a rebuilt binary needs a new one.
     binary = built.binary.rename(work / f"{checksum[:12]}{built.binary.suffix}")
-    binary.chmod(binary.stat().st_mode & ~0o002)
     manifest = {
         "format": FORMAT,
         "entry": work.name.partition(".tmp-")[0],
@@ -165,6 +190,8 @@ def _fill(work: Path, recipe: Recipe) -> str:
         "headers": {str(header): file_digest(header) for header in built.headers},
     }
     (work / MANIFEST).write_text(json.dumps(manifest, indent=1))
+    for file in (binary, work / MANIFEST):
+        file.chmod(file.stat().st_mode & ~0o002)
     return binary.name
 
 
@@ -173,9 +200,10 @@ def _find_in(root: Path, recipe: Recipe) -> Path | None:
     try:
         if cache_folder.distrust(root) or cache_folder.distrust(entry):
             return None
+        binary = _verified_binary(entry, recipe.compiler_fingerprint())
+        return None if binary is None or cache_folder.distrust(binary) else binary
     except OSError:
         return None
-    return _verified_binary(entry, recipe.compiler_fingerprint())
 
 
 def _verified_binary(entry: Path, compiler: str | None) -> Path | None:

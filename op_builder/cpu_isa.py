@@ -20,6 +20,17 @@ def isa_flags(isa: str) -> list[str]:
     return [*(f"-m{feature}" for feature in _FEATURES[isa]), f"-DOPFORGE_ISA_{isa.upper()}"]
 
 
+def march_flag(isa: str) -> str:
+    if "avx2" in platform_isas():
+        return {"avx512": "-march=x86-64-v4", "avx2": "-march=x86-64-v3"}.get(isa, "-march=x86-64")
+    return "-march=armv8-a" if "neon" in platform_isas() else "-mcpu=native"
+
+
+def simd_macro(isa: str) -> str:
+    """The macro that sources written for DeepSpeed test."""
+    return {"avx512": "-D__AVX512__", "avx2": "-D__AVX256__", "neon": "-D__NEON__"}.get(isa, "-D__SCALAR__")
+
+
 def platform_isas() -> tuple[str, ...]:
     """Every level of this processor family, best first."""
     machine = platform.machine().lower()
@@ -48,7 +59,7 @@ def usable_isas() -> tuple[str, ...]:
 def cpu_features() -> frozenset[str]:
     try:
         with Path("/proc/cpuinfo").open() as lines:
-            return frozenset(next(line for line in lines if re.match(r"flags\s*:", line)).split())
+            return frozenset(next(line for line in lines if re.match(r"(flags|Features)\s*:", line)).split())
     except (OSError, StopIteration):
         import cpuinfo  # the last resort: it takes a second and starts processes
 

@@ -5,19 +5,22 @@ import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from . import cpu_isa, switches
 from .cache import Built
-from .errors import IncompatibleError, LoadError
+from .errors import CompileError, IncompatibleError, LoadError
 from .ninja import Command, find_ninja, run_ninja
 from .toolchain import Toolchain
 
 _FINGERPRINT_BYTES = 2 << 20
+_PROBE_SECONDS = 20
 
 
 def find_compiler() -> list[str]:
@@ -52,6 +55,47 @@ def command_fingerprint(command: Sequence[str]) -> str:
     return digest.hexdigest()[:24]
 
 
+def why_probe_fails(source: str, flags: Sequence[str]) -> str | None:
+    """Compiles and links a few lines in a temporary folder, and returns what went wrong."""
+    arguments = [*find_compiler(), "probe.cpp", *flags, "-o", "probe"]
+    try:
+        with tempfile.TemporaryDirectory(prefix="opforge-probe-") as name:
+            Path(name, "probe.cpp").write_text(source)
+            run_ninja([Command(arguments, "probe")], Path(name), min(_PROBE_SECONDS, switches.build_timeout()))
+            return None if Path(name, "probe").exists() else "it wrote nothing"
+    except CompileError as error:
+        return error.cause
+    except OSError as error:
+        return f"no temporary folder can be written ({error})"
+
+
+def why_function_is_missing(name: str, libraries: Sequence[str], folders: Sequence[str]) -> str | None:
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, flags=re.ASCII):
+        raise ValueError(f"{name!r} is not the name of a C function. Use letters, digits and underscores.")
+    source = f'extern "C" char {name}();\nint main() {{ return {name}(); }}\n'
+    flags = ["-fno-builtin", *(f"-L{os.path.abspath(folder)}" for folder in folders)]
+    flags += [*shlex.split(switches.text("LDFLAGS") or ""), *(f"-l{library}" for library in libraries)]
+    try:
+        return why_probe_fails(source, flags)
+    except IncompatibleError as error:
+        return error.cause
+
+
+def require_working_compiler(standard: int) -> None:
+    """A compiler can be present and still lack its back end, its headers or the standard."""
+    command = find_compiler()
+    _require_working(tuple(command), command_fingerprint(command), standard)
+
+
+@functools.cache
+def _require_working(command: tuple[str, ...], fingerprint: str, standard: int) -> None:
+    if failure := why_probe_fails("#include <cstddef>\nint probe;\n", [f"-std=c++{standard}", "-shared", "-fPIC"]):
+        raise IncompatibleError(
+            f"{shlex.join(command)} cannot build a C++{standard} library ({failure})",
+            "Repair it, or set CXX to another compiler.",
+        )
+
+
 def open_library(binary: Path, kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
     try:
         return kind(str(binary))
@@ -64,6 +108,8 @@ def open_library(binary: Path, kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.
 
 class HostToolchain(Toolchain):
     """Builds a shared library with a C interface, for a named instruction set."""
+
+    BACKEND = "cpu"
 
     def __init__(self, isas: Sequence[str] | None = None) -> None:
         self._isas = isas
@@ -92,6 +138,9 @@ class HostToolchain(Toolchain):
     def check(self) -> None:
         find_compiler()
         find_ninja()
+
+    def probe(self) -> None:
+        require_working_compiler(17)
 
     def compile(self, source: str, flags: Sequence[str], folder: Path) -> Built:
         (folder / "unit.cpp").write_text(source, encoding="utf-8")

@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,8 +14,13 @@ from . import switches
 from .cache import LOG
 from .errors import CompileError, IncompatibleError
 
-_ERROR_LINE = re.compile(r"\berror\b|undefined reference|cannot find|No space left|not found", re.IGNORECASE)
-_KILLED = re.compile(r"Killed|code=137|code=265|out of memory|memory exhausted")
+_ERROR_LINE = re.compile(
+    r"(^|[\s:])(error|fatal)( #?[\w-]+)?\s*:|undefined reference|cannot find|No space left|: not found", re.IGNORECASE
+)
+# As GCC, the shell, clang and ninja report SIGKILL, and as the compilers report a failed allocation.
+_KILLED = re.compile(
+    r"Killed signal|^Killed$|: Killed$|signal 9|\[code=(137|265)\]|: out of memory|memory exhausted", re.MULTILINE
+)
 
 
 @dataclass(frozen=True)
@@ -40,10 +44,10 @@ def find_ninja() -> str:
     raise IncompatibleError("ninja was not found", "Install it with `pip install ninja`.")
 
 
-def run_ninja(commands: Sequence[Command], folder: Path) -> None:
+def run_ninja(commands: Sequence[Command], folder: Path, timeout: float | None = None) -> None:
     (folder / "build.ninja").write_text(_build_file(commands), errors="surrogateescape")
     arguments = [find_ninja(), "-v", "-j", str(switches.max_jobs())]
-    timeout = switches.build_timeout()
+    timeout = timeout or switches.build_timeout()
     with (folder / LOG).open("wb") as log:
         process = subprocess.Popen(
             arguments,
@@ -51,7 +55,8 @@ def run_ninja(commands: Sequence[Command], folder: Path) -> None:
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env={**os.environ, "LC_ALL": "C"},
+            # A killed compiler's temporary files then go when the folder does.
+            env={**os.environ, "LC_ALL": "C", "TMPDIR": "."},
         )
         try:
             process.wait(timeout)
@@ -82,13 +87,24 @@ def explain_failure(log: str) -> CompileError:
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:
-    if process.poll() is None:
-        process.send_signal(signal.SIGTERM)  # ninja passes it on to the compilers
-        try:
-            process.wait(2)
-        except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait()
+    if process.poll() is not None:
+        return
+    import psutil
+
+    # ninja gives each compiler a process group of its own, and a hung one may ignore a polite signal.
+    # Each process is paused before its children are listed, so that none can start another unseen.
+    found, pending = [], [psutil.Process(process.pid)]
+    try:
+        while pending:
+            found.append(pending.pop())
+            with contextlib.suppress(psutil.Error):
+                found[-1].suspend()
+                pending += found[-1].children()
+    finally:
+        for member in found:
+            with contextlib.suppress(psutil.Error):
+                member.kill()
+        process.wait()
 
 
 def _build_file(commands: Sequence[Command]) -> str:

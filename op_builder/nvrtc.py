@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from .architectures import OLDEST_CAPABILITY, runnable_on
 from .cache import LOG, Built
 from .errors import CompileError, IncompatibleError
 from .ninja import explain_failure
@@ -13,7 +14,6 @@ from .toolchain import Toolchain
 
 _INSTALL = "Install `cuda-bindings` and NVRTC: they are opforge's `cuda13` extra (`cuda12` for a CUDA 12 torch)."
 _OLDEST_VERSION = (12, 1)  # the first to allow 32 KB of kernel arguments
-_OLDEST_CAPABILITY = 70
 
 
 def _bindings() -> Any:
@@ -42,21 +42,16 @@ def supported_capabilities() -> list[int]:
 class NvrtcToolchain(Toolchain):
     """Builds a cubin for `sm_XY`, or PTX for `compute_XY`, for a GPU of the given capability (90 for 9.0)."""
 
+    BACKEND = "cuda"
+
     def __init__(self, capability: int) -> None:
         self.capability = capability
 
     def targets(self) -> Sequence[str]:
-        # A cubin runs on later minor versions of its major one; PTX runs on anything later.
-        own = self.capability
-        cubins = [
-            f"sm_{own}",
-            f"sm_{own}a",
-            *(f"sm_{older}" for older in range(own - 1, own // 10 * 10 - 1, -1)),
-        ]
-        ptx = [f"compute_{older}" for older in range(own, _OLDEST_CAPABILITY - 1, -1)]
-        if self._compilable and own > max(self._compilable):
-            return [f"compute_{max(self._compilable)}", *cubins, *ptx]
-        return cubins + ptx
+        runnable = runnable_on(self.capability)
+        if self._compilable and self.capability > max(self._compilable):
+            return [f"compute_{max(self._compilable)}", *runnable]
+        return runnable
 
     def flags(self, target: str) -> list[str]:
         # Without fused multiply-adds, every code path rounds alike, and as the CPU does.
@@ -76,7 +71,7 @@ class NvrtcToolchain(Toolchain):
         version = nvrtc_version()
         if version < _OLDEST_VERSION:
             raise IncompatibleError("NVRTC {}.{} is older than 12.1".format(*version), _INSTALL)
-        if self.capability < max(_OLDEST_CAPABILITY, min(self._compilable)):
+        if self.capability < max(OLDEST_CAPABILITY, min(self._compilable)):
             raise IncompatibleError(
                 "NVRTC {}.{} cannot build our kernels for compute capability {:.1f}".format(
                     *version, self.capability / 10

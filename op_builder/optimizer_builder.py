@@ -7,9 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Self, cast
 
-from . import switches
-from .builder import Builder, Status
-from .errors import BuildError
+from .builder import OpBuilder, Readiness
 from .sources import CSRC, inline_includes
 from .toolchain import Toolchain, Unit
 from .variants import PLAIN_STORAGE, PREBUILT_STORAGE, Rule, Shape, Variant, combine
@@ -19,7 +17,7 @@ CHUNK_ELEMENTS = {"cpu": 16384, "cuda": 2048}
 """The unit of parallel work and of partial sums: a thread's turn on the CPU, a block on a GPU."""
 
 
-class OptimizerBuilder(Builder):
+class OptimizerBuilder(OpBuilder):
     """Declares a fused optimizer op. Subclasses set NAME, RULE and SHAPES."""
 
     RULE: ClassVar[Rule]
@@ -36,6 +34,9 @@ class OptimizerBuilder(Builder):
 
     def absolute_name(self) -> str:
         return self.FUNCTIONS
+
+    def sources(self) -> list[Path]:
+        return [self.header()]
 
     def header(self) -> Path:
         return self.resolve_path(self.RULE.header, "RULE")
@@ -55,20 +56,29 @@ class OptimizerBuilder(Builder):
         for variants in (self.prebuilt_variants(), self.plain_variants()):
             yield variants, Unit(self.name, self.source(backend, variants), toolchain)
 
-    def check(self) -> None:
-        self._runtime().readiness(self)
-
-    def status(self) -> Status:
-        if switches.fallback_policy() == "always":
-            return Status("fallback", "OPFORGE_FALLBACK=always", "Unset it to run native kernels.")
-        try:
-            return Status(self._runtime().readiness(self))
-        except BuildError as error:
-            raises = switches.fallback_policy() == "never" or self.RULE.fallback is None
-            return Status("unavailable" if raises else "fallback", error.cause, error.remedy)
-
     def load(self, verbose: bool = False) -> Any:
+        return self._load_native(verbose)  # the functions fall back by themselves, for each device
+
+    def jit_load(self, verbose: bool = False) -> Any:
+        """The same as `load()`: only OPFORGE_FALLBACK=never keeps an optimizer from falling back."""
+        return self.load(verbose)
+
+    def builder(self) -> Any:
+        raise TypeError(f"{self.name} is not a torch extension. Build it ahead of time with `opforge build`.")
+
+    def _readiness(self) -> Readiness:
+        return cast("Readiness", self._runtime().readiness(self))
+
+    def _load_native(self, verbose: bool) -> Any:
         return pkgutil.resolve_name(self.absolute_name())(self, verbose)
+
+    def _has_fallback(self) -> bool:
+        return self.RULE.fallback is not None
+
+    def _unit_to_prebuild(self, toolchain: Toolchain, target: str) -> Unit | None:
+        if self.BACKEND not in (None, toolchain.BACKEND):
+            return None
+        return Unit(self.name, self.source(toolchain.BACKEND, self.prebuilt_variants()), toolchain, target)
 
     @staticmethod
     def _runtime() -> Any:
@@ -90,7 +100,7 @@ class OptimizerBuilder(Builder):
                     f"#define OPFORGE_CHUNK {CHUNK_ELEMENTS.get(backend, 0)}",
                     inline_includes(driver.with_stem("number")),
                     inline_includes(CSRC / "common/rule.h"),
-                    inline_includes(self.header()),
+                    inline_includes(self.header(), [*self._paths("include_paths"), CSRC]),
                     inline_includes(driver),
                 ]
             )

@@ -1,14 +1,59 @@
-"""Which builders exist."""
+"""Which builders exist: ours, and those that packages register."""
+
+import inspect
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from . import optimizers
-from .builder import Builder
+from .builder import OpBuilder
+
+ENTRY_POINT_GROUP = "opforge.builders"
 
 
-def all_builders() -> list[type[Builder]]:
-    declared = vars(optimizers).values()
-    return [cls for cls in declared if isinstance(cls, type) and issubclass(cls, Builder) and hasattr(cls, "NAME")]
+class Registry(NamedTuple):
+    builders: list[type[OpBuilder]]
+    broken: dict[str, str]
+    """Why an entry point gave no builder, by its name."""
 
 
-def find_builder(name: str) -> type[Builder] | None:
+def own_builders() -> list[type[OpBuilder]]:
+    return [cls for cls in vars(optimizers).values() if _is_builder(cls)]
+
+
+def discover() -> Registry:
+    from importlib.metadata import entry_points
+
+    builders, broken = own_builders(), {}
+    for point in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda point: (point.name, point.value)):
+        try:
+            builder = point.load()
+        except (Exception, SystemExit) as error:  # one package's fault must not hide the others
+            broken[point.name] = f"{point.value} cannot be imported ({type(error).__name__}: {error})"
+            continue
+        if not _is_builder(builder):
+            broken[point.name] = f"{point.value} is not an OpBuilder subclass with a NAME and sources()"
+        elif (owner := _match(builders, builder.NAME)) is None:
+            builders.append(builder)
+        elif owner is not builder:
+            broken[point.name] = f"{point.value} takes the name {builder.NAME!r}, which {owner.__module__} has"
+    return Registry(builders, broken)
+
+
+def find_builder(name: str) -> type[OpBuilder]:
     """Looks a builder up by its class name ("FusedAdamBuilder") or its op's name ("fused_adam")."""
-    return next((cls for cls in all_builders() if name in (cls.__name__, cls.NAME)), None)
+    if own := _match(own_builders(), name):  # without importing other packages
+        return own
+    builders, broken = discover()
+    if registered := _match(builders, name):
+        return registered
+    if name in broken:
+        raise ValueError(f"the op builder {name!r} is broken: {broken[name]}. Reinstall its package.")
+    raise ValueError(f"there is no op builder {name!r}. Use one of {', '.join(cls.NAME for cls in builders)}.")
+
+
+def _is_builder(cls: object) -> bool:
+    return isinstance(cls, type) and issubclass(cls, OpBuilder) and hasattr(cls, "NAME") and not inspect.isabstract(cls)
+
+
+def _match(builders: Iterable[type[OpBuilder]], name: str) -> type[OpBuilder] | None:
+    return next((cls for cls in builders if name in (cls.__name__, cls.NAME)), None)

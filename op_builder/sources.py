@@ -7,18 +7,54 @@ import hashlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from .errors import IncompatibleError
 
 CSRC = Path(__file__).parent.parent / "csrc"
 
 _INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
+_ANY_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include\b[ \t]*(?:["<]([^">\n]+)[">])?', re.MULTILINE)
+_COMMENT_OR_STRING = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _PRAGMA_ONCE = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+once\b.*$", re.MULTILINE)
 
 
-def read_source(path: Path) -> str:
+class Scan(NamedTuple):
+    texts: dict[Path, str]
+    """Of the sources, and of every header that they reach beside them or on the include paths."""
+    digest: str
+    elsewhere: frozenset[str]
+    """The names of the other headers that they include: the system's, torch's and Python's."""
+
+
+def scan_includes(sources: Sequence[Path], include_paths: Sequence[Path]) -> Scan:
+    """Follows every #include, whatever #if surrounds it, without starting a compiler."""
+    texts: dict[Path, str] = {}
+    digest, elsewhere = hashlib.sha256(), set()
+    pending = list(sources)
+    for path in pending:
+        if (real := path.resolve()) in texts:
+            continue
+        texts[real] = text = read_source(path, errors="surrogateescape")
+        digest.update(f"{path.suffix} {len(text)} {text}".encode(errors="surrogateescape"))
+        folders = (path.parent, *include_paths)
+        for name in _ANY_INCLUDE.findall(text):
+            if not name:  # a macro names the header, so only the folders can tell two projects apart
+                digest.update(repr(folders).encode())
+            elif found := [folder / name for folder in folders if (folder / name).is_file()]:
+                pending += found
+            else:
+                elsewhere.add(name)
+    return Scan(texts, digest.hexdigest(), frozenset(elsewhere))
+
+
+def without_comments(text: str) -> str:
+    return _COMMENT_OR_STRING.sub(lambda match: match[1] or " ", text)
+
+
+def read_source(path: Path, errors: str = "replace") -> str:
     try:
-        return path.read_text(encoding="utf-8-sig", errors="replace")
+        return path.read_text(encoding="utf-8-sig", errors=errors)
     except OSError as error:
         raise IncompatibleError(
             f"its source {path} cannot be read ({error.strerror})",

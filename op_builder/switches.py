@@ -45,7 +45,8 @@ def fallback_policy() -> str:
 
 
 def max_jobs() -> int:
-    return math.ceil(positive_number("MAX_JOBS") or os.cpu_count() or 1)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return math.ceil(positive_number("MAX_JOBS") or cores or 1)
 
 
 def build_timeout() -> float:

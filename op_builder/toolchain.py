@@ -4,7 +4,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from . import cache, cache_folder
 from .errors import LoadError
@@ -14,6 +14,8 @@ Loaded = TypeVar("Loaded")
 
 class Toolchain(ABC):
     """Compiles one self-contained text for one target."""
+
+    BACKEND: ClassVar[str]
 
     @abstractmethod
     def targets(self) -> Sequence[str]:
@@ -29,6 +31,10 @@ class Toolchain(ABC):
     @abstractmethod
     def check(self) -> None:
         """Raises IncompatibleError if a tool is missing."""
+
+    def probe(self) -> None:
+        """Like `check`, but it may try the tools out."""
+        self.check()
 
     @abstractmethod
     def compile(self, source: str, flags: Sequence[str], folder: Path) -> cache.Built: ...
@@ -78,4 +84,4 @@ class Unit(cache.Recipe):
 
     def load(self, load: Callable[[Path], Loaded], verbose: bool = False) -> Loaded:
         ready = self.load_ready(load)
-        return load(cache.build_cached(self, verbose)) if ready is None else ready
+        return cache.build_and_load(self, load, verbose) if ready is None else ready

@@ -1,12 +1,13 @@
 """What the CPU and CUDA backends share: a toolchain and the disk cache."""
 
+import contextlib
 import functools
 from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...op_builder import OptimizerBuilder, switches
+from ...op_builder import LoadError, OptimizerBuilder, switches
 from ...op_builder.cache_folder import cache_root
 from ...op_builder.toolchain import Toolchain, Unit
 from ...op_builder.variants import Variant
@@ -32,9 +33,13 @@ class CompiledBackend(Backend):
 
     def readiness(self, builder: OptimizerBuilder) -> str:
         for _, unit in builder.units(self.device.type, self.toolchain):
-            for kind, _ in unit.ready_binaries():
-                return kind
-        self.toolchain.check()
+            for kind, binary in unit.ready_binaries():
+                # The system may refuse a binary, but asking a GPU would start a context.
+                with contextlib.suppress(LoadError):
+                    if self.device.type == "cpu":
+                        self.open(binary)
+                    return kind
+        self.toolchain.probe()
         return "buildable"
 
     def load_ready(self, builder: OptimizerBuilder, variants: Sequence[Variant]) -> dict[Variant, Any]:

@@ -1,0 +1,89 @@
+"""GPU architectures, as TORCH_CUDA_ARCH_LIST names them and as compilers do ("sm_90", "compute_90")."""
+
+import re
+from collections.abc import Iterable
+
+from . import switches
+
+OLDEST_CAPABILITY = 70
+
+_FAMILIES = {
+    "maxwell": "5.0 5.2+PTX",
+    "maxwell+tegra": "5.3",
+    "pascal": "6.0 6.1+PTX",
+    "volta": "7.0+PTX",
+    "volta+tegra": "7.2",
+    "turing": "7.5+PTX",
+    "ampere": "8.0 8.6+PTX",
+    "ampere+tegra": "8.7",
+    "ada": "8.9+PTX",
+    "hopper": "9.0+PTX",
+    "blackwell": "10.0 10.3 12.0 12.1+PTX",
+    "blackwell+tegra": "11.0",
+}
+
+
+def parse(text: str, origin: str = "TORCH_CUDA_ARCH_LIST") -> list[str]:
+    """ "8.0;9.0+PTX" gives sm_80, sm_90 and compute_90. Which numbers exist is for the compiler to say."""
+    targets = []
+    for word in filter(None, re.split(r"[\s;,]+", text)):
+        for part in _FAMILIES.get(word.lower(), word).split():
+            match = re.fullmatch(r"([1-9]\d?)\.(\d[af]?)(\+ptx)?", part.lower(), flags=re.ASCII)
+            if match is None:
+                raise ValueError(
+                    f"{origin} holds {word!r}, which is not an architecture. "
+                    "Use capabilities such as '8.0;9.0a;12.0+PTX', or a name such as 'Hopper'."
+                )
+            targets += [f"{kind}_{match[1]}{match[2]}" for kind in (("sm", "compute") if match[3] else ("sm",))]
+    return list(dict.fromkeys(targets))
+
+
+def requested() -> list[str]:
+    return parse(switches.text("TORCH_CUDA_ARCH_LIST") or "")
+
+
+def capability_of(target: str) -> int:
+    """90 for "sm_90a"."""
+    return int(target.partition("_")[2].rstrip("af"))
+
+
+def runnable_on(capability: int) -> list[str]:
+    """Best first. A cubin runs on later minor versions of its major one; PTX runs on anything later."""
+    minors = range(capability, capability // 10 * 10 - 1, -1)
+    return [
+        f"sm_{capability}",
+        f"sm_{capability}a",
+        *(f"sm_{older}" for older in minors[1:]),
+        *(f"sm_{older}f" for older in minors),
+        *(f"compute_{older}" for older in range(capability, min(capability, OLDEST_CAPABILITY) - 1, -1)),
+    ]
+
+
+def present_capabilities() -> list[int]:
+    """Of the GPUs that torch sees; none without torch."""
+    try:
+        import torch
+    except ImportError:
+        return []
+    if torch.version.hip is not None or not torch.cuda.device_count():
+        return []
+    pairs = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+    return sorted({10 * major + minor for major, minor in pairs})
+
+
+def unserved(targets: Iterable[str]) -> list[int]:
+    """The capabilities of the GPUs here that can run none of `targets`."""
+    held = set(targets)
+    return [capability for capability in present_capabilities() if held.isdisjoint(runnable_on(capability))]
+
+
+def as_listed(targets: list[str]) -> list[str]:
+    """The inverse of `parse`."""
+    numbers = [target.removeprefix("sm_") for target in targets if target.startswith("sm_")]
+    return [
+        re.sub(r"(\d[af]?)$", r".\1", number) + ("+PTX" if f"compute_{number}" in targets else "") for number in numbers
+    ]
+
+
+def gencode_flags(targets: Iterable[str]) -> list[str]:
+    return [f"-gencode=arch=compute_{target.partition('_')[2]},code={target}" for target in targets]

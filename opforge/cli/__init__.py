@@ -1,0 +1,47 @@
+"""The `opforge` command."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from ..op_builder import BuildError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        code: int = importlib.import_module(f"{__name__}.{options.command}").run(options)
+        sys.stdout.flush()
+    except (BuildError, ValueError, OSError) as error:
+        if isinstance(error, BrokenPipeError):  # `| head`: keep Python's own last flush from complaining too
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        else:
+            print(f"opforge: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("opforge: interrupted", file=sys.stderr)
+        return 130
+    return code
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="opforge", description="Inspect, build and cache ops.")
+    parser.add_argument("--version", action="version", version=f"opforge {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    report = commands.add_parser("report", help="say how each op would load here, and describe this machine")
+    report.add_argument("--json", action="store_true", help="print JSON")
+    report.add_argument("--check", action="store_true", help="build each op and compare it with its fallback")
+
+    build = commands.add_parser("build", help="fill the cache ahead of time")
+    build.add_argument("--every-cpu", action="store_true", help="build for each CPU level, not only this CPU's")
+
+    for command in (report, build):
+        command.add_argument("ops", nargs="*", metavar="OP", help="such as fused_adam; all by default")
+
+    cache = commands.add_parser("cache", help="list or clear the cache")
+    cache.add_argument("action", choices=("list", "clear"))
+    return parser

@@ -1,0 +1,92 @@
+"""Describes this machine. Whatever is missing or broken becomes a line of the description."""
+
+import os
+import platform
+import shlex
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from .. import __version__
+from ..op_builder import BuildError, cache_folder, cpu_isa, nvcc, nvrtc, torch_build
+from ..op_builder.host_compiler import find_compiler
+from ..op_builder.ninja import find_ninja
+
+
+def describe() -> dict[str, str]:
+    with ThreadPoolExecutor(1) as pool:
+        cpu = pool.submit(_answer, _cpu)  # py-cpuinfo takes a second, which importing torch hides
+        facts = {
+            "opforge": lambda: f"{__version__} in {os.path.dirname(os.path.dirname(__file__))}",
+            "python": lambda: f"{platform.python_version()} at {sys.executable}",
+            "platform": platform.platform,
+            "torch": _torch,
+            "accelerator": _accelerator,
+            "c++": lambda: _program(find_compiler()),
+            "ninja": lambda: _program([find_ninja()]),
+            "python headers": lambda: str(torch_build.require_python_headers()),
+            "nvrtc": lambda: "{}.{}".format(*nvrtc.nvrtc_version()),
+            "nvcc": _nvcc,
+            "cpu": cpu.result,
+            "gpu": _gpus,
+            "cache": _cache,
+        }
+        return {name: _answer(fact) for name, fact in facts.items()}
+
+
+def _answer(fact: Callable[[], str]) -> str:
+    try:
+        return fact()
+    except BuildError as error:
+        return f"missing: {error}"
+    except Exception as error:
+        return f"failed: {type(error).__name__}: {error}"
+
+
+def _program(command: Sequence[str]) -> str:
+    result = subprocess.run(
+        [*command, "--version"], stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=5
+    )
+    version = result.stdout.strip().partition("\n")[0] if result.returncode == 0 else ""
+    return f"{version or 'unknown version'} at {shlex.join(command)}"
+
+
+def _torch() -> str:
+    import torch
+
+    kind = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda or 'none'}"
+    return f"{torch.__version__} ({kind}) in {os.path.dirname(torch.__file__)}"
+
+
+def _accelerator() -> str:
+    from ..accelerator import get_accelerator
+
+    accelerator = get_accelerator()
+    return accelerator.device_name() + ("" if accelerator.is_available() else " (not available)")
+
+
+def _nvcc() -> str:
+    program = nvcc.find_nvcc()
+    return "{}.{} at {} (needed only by extensions with .cu sources)".format(*nvcc.version(program), program)
+
+
+def _cpu() -> str:
+    import cpuinfo
+
+    brand = cpuinfo.get_cpu_info().get("brand_raw") or platform.machine()
+    return f"{brand}, {os.cpu_count()} threads, {cpu_isa.usable_isas()[0]} kernels"
+
+
+def _gpus() -> str:
+    import torch
+
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    names = [f"{gpu.name} ({gpu.major}.{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB)" for gpu in gpus]
+    return "; ".join(names) or ("Apple GPU (mps)" if torch.backends.mps.is_available() else "none")
+
+
+def _cache() -> str:
+    root = cache_folder.cache_root()
+    reason = cache_folder.why_unusable(root)
+    return f"{root} (new builds are not kept, since {reason}; set OPFORGE_CACHE_DIR)" if reason else str(root)

@@ -1,0 +1,73 @@
+"""`opforge report`: how each op would load, and what this machine has."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+from typing import Any
+
+from ..op_builder import OpBuilder, registry
+from ..op_builder.builder import Status
+from . import machine
+
+_COLOURS = {"prebuilt": 32, "cached": 32, "buildable": 32, "fallback": 33, "unavailable": 31}
+
+
+def run(options: argparse.Namespace) -> int:
+    with contextlib.redirect_stdout(sys.stderr):  # other packages' builders may print
+        facts = machine.describe()
+        builders, broken = ([*map(registry.find_builder, options.ops)], {}) if options.ops else registry.discover()
+        ops = [_describe(builder, options.check) for builder in builders]
+    for name, reason in broken.items():
+        ops.append(_row(name, Status("unavailable", reason, "Reinstall or remove its package.")))
+        if options.check:
+            ops[-1]["check"] = {"passed": False, "detail": "it cannot be loaded"}
+    print(json.dumps({"ops": ops, "machine": facts}, indent=2) if options.json else _text(ops, facts))
+    return int(options.check and not all(op["check"]["passed"] for op in ops))
+
+
+def _describe(builder: type[OpBuilder], checks: bool) -> dict[str, Any]:
+    verdict = {"check": _check(builder)} if checks else {}
+    try:
+        status = builder().status()
+    except Exception as error:
+        remedy = "Install a working torch." if "torch" not in sys.modules else ""
+        status = Status("unavailable", f"{type(error).__name__}: {error}", remedy)
+    return _row(builder.NAME, status) | verdict
+
+
+def _check(builder: type[OpBuilder]) -> dict[str, Any]:
+    print(f"opforge: checking {builder.NAME}", file=sys.stderr)
+    try:
+        from .check import check
+
+        return {"passed": True, "detail": check(builder)}
+    except Exception as error:
+        return {"passed": False, "detail": " ".join(str(error).split()) or type(error).__name__}
+
+
+def _row(name: str, status: Status) -> dict[str, Any]:
+    return {"name": name, **dataclasses.asdict(status)}
+
+
+def _text(ops: list[dict[str, Any]], facts: dict[str, str]) -> str:
+    width = max(map(len, [*facts, *(op["name"] for op in ops)])) + 2
+    lines, explained = [f"{'op':<{width}}state"], None
+    for op in ops:
+        line = f"{op['name']:<{width}}{_paint(op['state'], _COLOURS[op['state']])}"
+        if check := op.get("check"):
+            verdict = _paint("ok", 32) if check["passed"] else _paint("FAILED", 31)
+            line += f"{' ' * (13 - len(op['state']))}{verdict}: {check['detail']}"
+        lines.append(line)
+        if op["reason"]:
+            explanation = f"{op['reason'].rstrip('.')}. {op['remedy']}".rstrip()
+            lines.append(" " * width + ("as above" if explanation == explained else explanation))
+            explained = explanation
+    return "\n".join([*lines, "", *(f"{name:<{width}}{value}" for name, value in facts.items())])
+
+
+def _paint(text: str, colour: int) -> str:
+    plain = not sys.stdout.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return text if plain else f"\033[{colour}m{text}\033[0m"
