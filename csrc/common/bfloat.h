@@ -7,5 +7,5 @@ static inline Floats widen_bfloat_bits(Bits bits) { return from_bits(bits << 16)
 static inline Bits narrow_to_bfloat_bits(Floats value) {
     Bits bits = to_bits(value);
     Bits rounded = (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
-    return value == value ? rounded : Bits() + 0x7fc0u;
+    return OPFORGE_IS_NUMBER(value) ? rounded : Bits() + 0x7fc0u;
 }

@@ -5,7 +5,7 @@
 // format, so the conversion that follows changes nothing.
 static inline Floats round_with_noise(BF16, Floats value, Bits noise) {
     Floats rounded = from_bits((to_bits(value) + noise) & 0xffff0000u);
-    return value == value ? rounded : value;
+    return OPFORGE_IS_NUMBER(value) ? rounded : value;
 }
 
 static inline Floats round_with_noise(F16, Floats value, Bits noise) {
@@ -15,7 +15,7 @@ static inline Floats round_with_noise(F16, Floats value, Bits noise) {
     float smallest_normal = 6.103515625e-05f;
     Floats lift = magnitude < smallest_normal ? Floats() + smallest_normal : Floats();
     Floats rounded = from_bits((to_bits(magnitude + lift) + (noise >> 3)) & 0xffffe000u) - lift;
-    return value == value ? from_bits(to_bits(rounded) | sign_bit) : value;
+    return OPFORGE_IS_NUMBER(value) ? from_bits(to_bits(rounded) | sign_bit) : value;
 }
 
 // Stored is one element in memory, and Raw is a lane or vector of them.

@@ -35,7 +35,7 @@ template <class Number> struct Pair {
 // Like torch.maximum, it passes a NaN on.
 template <class Number> static inline Number maximum(Number a, Number b) {
     Number larger = a > b ? a : b;
-    return a == a ? larger : a;
+    return OPFORGE_IS_NUMBER(a) ? larger : a;
 }
 
 // 0 at 0, and NaN at NaN.

@@ -10,6 +10,11 @@ typedef unsigned int u32;
 typedef long i64;
 typedef unsigned long u64;
 
+// Whether a value is not NaN. A backend whose compiler may assume that it never is tests the bits instead.
+#ifndef OPFORGE_IS_NUMBER
+#define OPFORGE_IS_NUMBER(value) ((value) == (value))
+#endif
+
 struct F32 {};
 struct F64 {};
 struct BF16 {};

@@ -13,8 +13,13 @@ from ...accelerator import get_accelerator
 from ...op_builder import BuildError, FallbackWarning, IncompatibleError, OptimizerBuilder, switches
 from ...op_builder.variants import Variant
 from .launch import Backend
+from .operands import Operands
 
-BACKENDS = {"cpu": f"{__package__}.cpu:CpuBackend", "cuda": f"{__package__}.cuda:CudaBackend"}
+BACKENDS = {
+    "cpu": f"{__package__}.cpu:CpuBackend",
+    "cuda": f"{__package__}.cuda:CudaBackend",
+    "mps": f"{__package__}.mps.backend:MetalBackend",
+}
 
 
 @dataclass
@@ -22,8 +27,9 @@ class _Outcome:
     """What this process has learnt about one source on one device. A failed build is not tried again."""
 
     libraries: dict[Variant, Any] = field(default_factory=dict)
+    """A variant that failed alone has its BuildError here."""
     failure: BuildError | None = None
-    warned: set[str] = field(default_factory=set)
+    warned: set[tuple[str, str]] = field(default_factory=set)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -65,6 +71,22 @@ class Kernels:
         """The backend and library of a variant that has been required; None means the fallback."""
         return self._found[device, variant]
 
+    def native_for(self, operands: Operands) -> tuple[Backend, Any] | None:
+        """The same, unless the kernel cannot address these very tensors."""
+        device = operands.param.device
+        native = self._found[device, operands.variant]
+        if native is None or not operands.is_addressable():
+            return None
+        if (refusal := native[0].refusal(operands)) is not None:
+            self._fall_back(_outcomes.setdefault((device, refusal.cause), _Outcome()), refusal, native[0].name)
+            return None
+        return native
+
+    def serving(self, device: torch.device, variant: Variant) -> str:
+        """What `backends` reports for a variant that has been required."""
+        native = self._found[device, variant]
+        return "foreach" if native is None else native[0].name
+
     def require(self, wanted: Iterable[tuple[torch.device, Variant]]) -> None:
         """Loads or builds what is missing, each device's variants together."""
         missing: dict[torch.device, list[Variant]] = {}
@@ -78,9 +100,9 @@ class Kernels:
     def _obtain(self, device: torch.device, variants: list[Variant]) -> dict[Variant, tuple[Backend, Any]]:
         try:
             backend = backend_for(device)
-            key = (device, self.builder.source(device.type, ()), *backend.circumstances())
+            key = (device, self.builder.source(backend.name, ()), *backend.circumstances())
         except BuildError as error:
-            self._fall_back(_outcomes.setdefault((device, error.cause), _Outcome()), error, device)
+            self._fall_back(_outcomes.setdefault((device, error.cause), _Outcome()), error, device.type)
             return {}
         outcome = _outcomes.setdefault(key, _Outcome())
 
@@ -96,14 +118,22 @@ class Kernels:
             except BuildError as error:
                 outcome.failure = error.with_traceback(None)
         if absent() and outcome.failure is not None:
-            self._fall_back(outcome, outcome.failure, device)
-        return {variant: (backend, library) for variant, library in outcome.libraries.items()}
+            self._fall_back(outcome, outcome.failure, backend.name)
+        found = {}
+        for variant in variants:
+            library = outcome.libraries.get(variant)
+            if isinstance(library, BuildError):
+                self._fall_back(outcome, library, backend.name)
+            elif library is not None:
+                found[variant] = (backend, library)
+        return found
 
-    def _fall_back(self, outcome: _Outcome, failure: BuildError, device: torch.device) -> None:
-        error = type(failure)(failure.cause, failure.remedy, failure.log, f"{self.builder.name} for {device.type}")
+    def _fall_back(self, outcome: _Outcome, failure: BuildError, backend: str) -> None:
+        error = type(failure)(failure.cause, failure.remedy, failure.log, f"{self.builder.name} for {backend}")
         if self._policy == "never" or self.builder.RULE.fallback is None:
             raise error from failure.__cause__
-        if self.builder.name not in outcome.warned:
-            outcome.warned.add(self.builder.name)
+        # Variants that fail in the same way share a remedy, and so a warning.
+        if (self.builder.name, failure.remedy) not in outcome.warned:
+            outcome.warned.add((self.builder.name, failure.remedy))
             message = f"opforge {error} The slower foreach fallback runs instead (OPFORGE_FALLBACK=never raises)."
             warnings.warn(message, FallbackWarning, stacklevel=2)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ...op_builder import OptimizerBuilder, Rule
+from ...op_builder import BuildError, OptimizerBuilder, Rule
 from ...op_builder.variants import Variant
 from .hyperparameters import Settings
 from .operands import Operands
@@ -54,7 +54,7 @@ class Backend(ABC):
     """Builds and launches native kernels on one device."""
 
     KEEPS_TABLES: ClassVar[bool] = False
-    """Its dense launches are TableLaunches, which later steps can use again."""
+    """Its dense launches are TableLaunches, which later steps use again, and may hold members without a gradient."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -73,10 +73,19 @@ class Backend(ABC):
 
     @abstractmethod
     def build(self, builder: OptimizerBuilder, variants: Sequence[Variant], verbose: bool) -> dict[Variant, Any]:
-        """Libraries for `variants` and any that come along, or raises BuildError."""
+        """Libraries for `variants` and any that come along, or raises BuildError.
+
+        A variant that fails alone has its BuildError in place of a library.
+        """
 
     @abstractmethod
     def launch(self, rule: Rule, library: Any, members: Sequence[Operands]) -> Launch: ...
 
-    def accepts(self, operands: Operands) -> bool:
-        return operands.is_addressable()
+    @property
+    def name(self) -> str:
+        """As `backends` reports it, and as the builder names the driver."""
+        return self.device.type
+
+    def refusal(self, operands: Operands) -> BuildError | None:
+        """Why these tensors, though dense, are beyond this backend's kernels."""
+        return None

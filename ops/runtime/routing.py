@@ -22,27 +22,25 @@ class Route(NamedTuple):
 
 
 def route(kernels: Kernels, everything: Sequence[Operands]) -> list[Route]:
-    """Builds any kernel that is missing. Members without a gradient only join a route that exists anyway."""
+    """Builds any kernel that is missing. Members without a gradient only join a table that exists anyway."""
     present = [operands for operands in everything if operands.grad is not None]
     kernels.require((operands.param.device, operands.variant) for operands in present)
     shared = sharing_memory(everything)
     routes: dict[tuple[Any, ...], Route] = {}
     for operands in present:
-        native = kernels.native(operands.param.device, operands.variant)
+        native = None if operands.position in shared else kernels.native_for(operands)
         key = _launch_key(operands)
-        if native is None or operands.position in shared or not native[0].accepts(operands):
+        if native is None:
             alone = operands.position in shared or operands.rows is not None
-            native, key = (
-                None,
-                (operands.position,) if alone else (*key, operands.group, operands.exempt_from_decay),
-            )
+            key = (operands.position,) if alone else (*key, operands.group, operands.exempt_from_decay)
         if key not in routes:
             routes[key] = Route(native, [])
         routes[key].members.append(operands)
     for operands in everything:
         if operands.grad is None and operands.position not in shared:
             existing = routes.get(_launch_key(operands))
-            if existing and existing.native and existing.native[0].accepts(operands):
+            backend = existing.native[0] if existing and existing.native else None
+            if existing and backend and backend.KEEPS_TABLES and operands.is_addressable():
                 existing.members.append(operands)
     return list(routes.values())
 

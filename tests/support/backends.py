@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from metal import stand_in
 
 ALL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+METAL_DTYPES = ALL_DTYPES[:3]
 
 
 @dataclass(frozen=True)
@@ -17,10 +19,16 @@ class Backend:
     device: str
     dtypes: tuple = ALL_DTYPES
 
+    @property
+    def is_stand_in(self):
+        """Metal's launch code and shader text, run on CPU tensors."""
+        return (self.name, self.device) == ("mps", "cpu")
+
     @contextlib.contextmanager
     def active(self):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("OPFORGE_FALLBACK", "always" if self.name == "foreach" else "never")
+            stand_in.route_cpu_tensors(patch, to_metal=self.is_stand_in)
             yield
 
     def require(self, *dtypes):
@@ -34,5 +42,9 @@ class Backend:
 BACKENDS = [Backend("cpu", "cpu", "cpu"), Backend("foreach", "foreach", "cpu")]
 if torch.cuda.is_available():
     BACKENDS += [Backend("cuda", "cuda", "cuda"), Backend("gpu_foreach", "foreach", "cuda")]
+elif torch.backends.mps.is_available():
+    BACKENDS += [Backend("mps", "mps", "mps", METAL_DTYPES), Backend("mps_foreach", "foreach", "mps", METAL_DTYPES)]
+elif stand_in.is_available():
+    BACKENDS += [Backend("metal_stand_in", "mps", "cpu", METAL_DTYPES)]
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
