@@ -23,6 +23,10 @@ class _LionBase(FusedOptimizer):
 
     def _translate_checkpoint(self, live: Group, saved: Group, entries: list[dict[str, Any]]) -> None:
         count_unnumbered(entries)
+        for entry in entries:
+            unused = entry.get("exp_avg_sq")
+            if isinstance(unused, Tensor) and not unused.any():  # DeepSpeed's CPU Lion saves one, all zeros
+                del entry["exp_avg_sq"]
 
 
 class FusedLion(_LionBase):

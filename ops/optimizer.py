@@ -14,7 +14,7 @@ from ..op_builder import OptimizerBuilder
 from . import checkpoint, options
 from .groups import Group, GroupReader, Layout
 from .options import SharedOptions
-from .runtime import sharding
+from .runtime import sharding, zero
 from .runtime.fallback.batches import cut
 from .runtime.fallback.launch import GPU_BATCH_BYTES
 from .runtime.fallback.rounding import key_of, param_of_master
@@ -113,6 +113,9 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @_disable_dynamo  # the kernels are fused already, and tracing would specialize on addresses
     def _step(self) -> None:
+        if not self._served:
+            needs_norms, clips = self.BUILDER.RULE.needs_norms, bool(self._max_grad_norm)
+            zero.check_partitions(self.param_groups, needs_norms=needs_norms, clips=clips, row_wise=self._ROW_WISE)
         with torch.no_grad():
             layouts, settings = self._group_reader.read(self.param_groups, self._parse_group)
             request = self._request(layouts)
@@ -120,7 +123,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             for launch in launches:
                 launch.configure(settings, 0)
             scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-            controls = self._guard.controls(launches, self._max_grad_norm or 0.0, scale, found_inf)
+            controls = self._guard.controls(launches, request.grads, self._max_grad_norm or 0.0, scale, found_inf)
             run_update(request, launches, controls)
             self._served = {launch.backend for launch in launches} or self._served
             self._after_step(request, launches)
@@ -213,7 +216,10 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _admit_group(self, group: Group) -> None:
         if "max_grad_norm" in group:
-            raise ValueError("max_grad_norm spans all groups. Pass it to the optimizer, not in a group.")
+            raise ValueError(
+                "max_grad_norm spans all groups. Pass it to the optimizer, not in a group. "
+                "Under ZeroRedundancyOptimizer, where a rank sees only some gradients, call clip_grad_norm_ instead."
+            )
         params = group["params"]
         if len(set(params)) != len(params):
             raise ValueError("a parameter appears twice in one group, and would be updated twice. List it once.")

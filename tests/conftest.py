@@ -40,3 +40,14 @@ def backend(request):
 def native(request):
     with request.param.active():
         yield request.param
+
+
+@pytest.fixture(params=["compiled", "python"])
+def describer(request, monkeypatch):
+    """Each of the two ways in which a step reads its tensors' addresses and layouts."""
+    from opforge.ops.runtime import describe, plan
+
+    if request.param == "python":
+        monkeypatch.setattr(plan, "reader", lambda: describe.describe_in_python)
+    else:
+        assert plan.reader() is not describe.describe_in_python

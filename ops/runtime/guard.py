@@ -29,7 +29,7 @@ class GradientGuard:
         return None if self._latest is None else self._latest[0]
 
     def controls(
-        self, launches: Sequence[Launch], max_norm: float, grad_scale: Any, found_inf: Any
+        self, launches: Sequence[Launch], grads: Sequence[Any], max_norm: float, grad_scale: Any, found_inf: Any
     ) -> dict[torch.device, Tensor]:
         """(gradient factor, skip flag) on each device; nothing if there is nothing to guard against."""
         if not launches:
@@ -55,7 +55,7 @@ class GradientGuard:
         devices = {launch.device for launch in launches}
         if max_norm:
             unscale = {device: to_wide(control, device) for device in devices}
-            norm = torch.sqrt(_total_squares(launches, unscale, home), out=record[0])
+            norm = torch.sqrt(_total_squares(launches, grads, unscale, home), out=record[0])
             factor.mul_((max_norm / (norm + _CLIP_EPS)).clamp_(max=1))
             skip.logical_or_(norm - norm)  # NaN unless the norm is finite
             self._latest = record
@@ -69,14 +69,18 @@ def _scalar_on(device: torch.device, value: Any) -> Tensor:
     return torch.full((), value, dtype=wide_dtype(device), device=device)
 
 
-def _total_squares(launches: Sequence[Launch], controls: dict[torch.device, Tensor], home: torch.device) -> Tensor:
+def _total_squares(
+    launches: Sequence[Launch], grads: Sequence[Any], controls: dict[torch.device, Tensor], home: torch.device
+) -> Tensor:
     totals: dict[tuple[Any, ...], Tensor] = {}
     firsts: dict[tuple[Any, ...], int] = {}
     for launch in launches:
         groups = launch.shard_groups
         squares = to_wide(launch.square_grads(controls[launch.device]).sum(), home)
         totals[groups] = totals[groups] + squares if groups in totals else squares
-        firsts[groups] = min(firsts.get(groups, launch.positions[0]), launch.positions[0])
-    sharding.sum_across_shards([(firsts[groups], groups, total) for groups, total in totals.items() if groups])
+        # Ranks keep different tables of idle tensors, so only gradients may decide the collectives and their order.
+        if groups and (active := [at for at in launch.positions if grads[at] is not None]):
+            firsts[groups] = min(firsts.get(groups, active[0]), *active)
+    sharding.sum_across_shards([(first, groups, totals[groups]) for groups, first in firsts.items()])
     first, *others = totals.values()
     return sum(others, first)

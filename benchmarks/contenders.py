@@ -1,0 +1,87 @@
+"""Each benchmark's optimizers: ours, and whichever peers are installed."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opforge import ops
+
+Step = Callable[[], object]
+Make = Callable[[list[Tensor], bool], Step | None]
+"""Takes the parameters, and whether each gets a group and a rate of its own. None stands for a missing peer."""
+
+
+def optimizer(cls: Any, **options: Any) -> Make:
+    def make(params: list[Tensor], grouped: bool) -> Step:
+        groups = [{"params": [param], "lr": 1e-3 * 0.999**index} for index, param in enumerate(params)]
+        step: Step = cls(groups if grouped else params, **{"lr": 1e-3} | options).step
+        return step
+
+    return make
+
+
+def peer(module: str, name: str, **options: Any) -> Make:
+    def make(params: list[Tensor], grouped: bool) -> Step | None:
+        if importlib.util.find_spec(module.partition(".")[0]) is None:
+            return None
+        return optimizer(getattr(importlib.import_module(module), name), **options)(params, grouped)
+
+    return make
+
+
+ADAMW = {"weight_decay": 0.01}
+torch_fused = optimizer(torch.optim.AdamW, fused=True, **ADAMW)
+
+
+def torch_clipped(params: list[Tensor], grouped: bool) -> Step:
+    step = torch_fused(params, grouped)
+    return lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True), step())
+
+
+def torch_with_masters(params: list[Tensor], grouped: bool) -> Step:
+    masters = [param.detach().float() for param in params]
+    for master in masters:
+        master.grad = torch.empty_like(master)
+    step = torch_fused(masters, grouped)
+
+    @torch.no_grad()
+    def with_copies() -> None:
+        torch._foreach_copy_([master.grad for master in masters], [param.grad for param in params])
+        step()
+        torch._foreach_copy_(params, masters)
+
+    return with_copies
+
+
+@functools.cache
+def contenders(kind: str, device: str) -> dict[str, Make]:
+    deepspeed_adam = "FusedAdam" if device == "cuda" else "DeepSpeedCPUAdam"
+    return {
+        "AdamW": {
+            "opforge": optimizer(ops.AdamW, **ADAMW),
+            "torch fused": torch_fused,
+            "torch foreach": optimizer(torch.optim.AdamW, foreach=True, **ADAMW),
+            "DeepSpeed": peer("deepspeed.ops.adam", deepspeed_adam, **ADAMW),
+        },
+        "clip + AdamW": {"opforge": optimizer(ops.AdamW, max_grad_norm=1.0, **ADAMW), "torch fused": torch_clipped},
+        "AdamW + master": {
+            "opforge": optimizer(ops.AdamW, master_weights=True, **ADAMW),
+            "torch fused": torch_with_masters,
+        },
+        "AdamW, stochastic": {"opforge": optimizer(ops.AdamW, stochastic_rounding=True, **ADAMW)},
+        "LARS": {
+            "opforge": optimizer(ops.FusedLARS),
+            "timm": peer("timm.optim", "Lars", momentum=0.9, weight_decay=5e-4),
+        },
+        "LAMB": {"opforge": optimizer(ops.FusedLamb, **ADAMW)}
+        | ({"DeepSpeed": peer("deepspeed.ops.lamb", "FusedLamb", **ADAMW)} if device == "cuda" else {}),
+        "Lion": {"opforge": optimizer(ops.FusedLion, **ADAMW)}
+        | ({"DeepSpeed": peer("deepspeed.ops.lion", "FusedLion", **ADAMW)} if device == "cuda" else {}),
+        "sparse Adam": {"opforge": optimizer(ops.SparseAdam), "torch": optimizer(torch.optim.SparseAdam)},
+        "row-wise Adam": {"opforge": optimizer(ops.RowWiseSparseAdam)},
+    }[kind]

@@ -1,0 +1,51 @@
+"""Timing, and saving results with the hardware that gave them."""
+
+import json
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import cpuinfo
+import torch
+
+ROUNDS = 7
+ROUND_SECONDS = 0.08
+
+
+def synchronize(device: str) -> None:
+    if device == "cuda":
+        torch.cuda.synchronize()
+
+
+def median_ms(steps: Mapping[str, Callable[[], object]], device: str) -> dict[str, float]:
+    """Steps run back to back with one sync at the end of a round. Contenders take turns, so drift hits all alike."""
+
+    def run(step: Callable[[], object], count: int) -> float:
+        synchronize(device)
+        start = time.perf_counter()
+        for _ in range(count):
+            step()
+        synchronize(device)
+        return (time.perf_counter() - start) / count
+
+    counts = {}
+    for name, step in steps.items():
+        run(step, 2)
+        counts[name] = max(6 if device == "cuda" else 3, round(ROUND_SECONDS / run(step, 2)))
+    rounds = [{name: run(step, counts[name]) for name, step in steps.items()} for _ in range(ROUNDS)]
+    return {name: round(1e3 * statistics.median(each[name] for each in rounds), 4) for name in steps}
+
+
+def hardware(device: str) -> str:
+    from opforge.op_builder.cpu_isa import usable_isas
+
+    cpu = f"{cpuinfo.get_cpu_info()['brand_raw']}, {torch.get_num_threads()} threads, {usable_isas()[0]}"
+    return f"{torch.cuda.get_device_name() if device == 'cuda' else cpu}, torch {torch.__version__}"
+
+
+def save(path: Path | None, device: str, rows: list[dict[str, Any]]) -> None:
+    if path is not None:
+        lines = ",\n".join(f"  {json.dumps(row)}" for row in rows)
+        path.write_text(f'{{"hardware": {json.dumps(hardware(device))}, "rows": [\n{lines}\n]}}\n')

@@ -1,0 +1,32 @@
+"""The parameter shapes of real models."""
+
+Shapes = list[tuple[int, ...]]
+
+
+def gpt2(layers: int, width: int) -> Shapes:
+    block: Shapes = []
+    for inputs, outputs in ((0, 1), (1, 3), (1, 1), (0, 1), (1, 4), (4, 1)):  # 0 inputs: a layer norm
+        block += [(inputs * width, outputs * width) if inputs else (width,), (outputs * width,)]
+    return [(50257, width), (1024, width), *block * layers, (width,), (width,)]
+
+
+def resnet50() -> Shapes:
+    def normed_conv(inputs: int, outputs: int, size: int) -> Shapes:
+        return [(outputs, inputs, size, size), (outputs,), (outputs,)]
+
+    shapes, channels = normed_conv(3, 64, 7), 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            shapes += normed_conv(channels, width, 1) + normed_conv(width, width, 3) + normed_conv(width, 4 * width, 1)
+            shapes += normed_conv(channels, 4 * width, 1) if block == 0 else []
+            channels = 4 * width
+    return [*shapes, (1000, channels), (1000,)]
+
+
+WORKLOADS: dict[str, Shapes] = {
+    "gpt2-124m": gpt2(12, 768),
+    "gpt2-1.5b": gpt2(48, 1600),
+    "resnet50": resnet50(),
+    "lora-448": [(16, 4096), (4096, 16)] * 224,
+    "tiny-2000": [(1024,)] * 2000,
+}

@@ -1,0 +1,51 @@
+"""Trains the demo's model in fp32, plain bf16, bf16 with masters and bf16 with stochastic rounding, and plots it."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+import torch
+from language_model import Run, load_text, train
+from matplotlib.figure import Figure
+
+from opforge.ops import AdamW
+
+RECIPES = {
+    "fp32": (torch.float32, {}),
+    "bf16": (torch.bfloat16, {}),
+    "bf16 + masters": (torch.bfloat16, {"master_weights": True}),
+    "bf16 + stochastic rounding": (torch.bfloat16, {"stochastic_rounding": True}),
+}
+
+
+def bytes_per_parameter(run: Run) -> float:
+    """Of weights, gradients and optimizer state."""
+    states = run.optimizer.state.items()
+    total = sum(tensor.nbytes for param, state in states for tensor in (param, param.grad, *state.values()))
+    return total / sum(param.numel() for param, _ in states)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--lr", type=float, default=1e-4, help="small steps are what nearest rounding loses")
+    parser.add_argument("--plot", type=Path, default=Path("mixed-precision.png"))
+    arguments = parser.parse_args()
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    text, window = load_text(), max(1, arguments.steps // 20)
+    for (name, (dtype, options)), style in zip(RECIPES.items(), ("-", "-", "--", ":"), strict=True):
+        run = train(name, partial(AdamW, lr=arguments.lr, **options), text, arguments.steps, dtype)
+        smoothed = torch.tensor(run.losses).unfold(0, window, 1).mean(1)
+        label = f"{name}: {bytes_per_parameter(run):.0f} bytes a parameter"
+        axes.plot(range(window, arguments.steps + 1), smoothed, style, label=label, linewidth=2)
+        print(f"{label}, final loss {smoothed[-1]:.3f}, backend {', '.join(run.optimizer.backends)}")
+    axes.set(xlabel="step", ylabel=f"training loss (mean of {window} steps)", title=f"AdamW, lr {arguments.lr:g}")
+    axes.set_ylim(top=min(3.0, axes.get_ylim()[1]) if smoothed[-1] < 2.5 else None)
+    axes.legend()
+    figure.savefig(arguments.plot, dpi=110)
+
+
+if __name__ == "__main__":
+    main()
