@@ -95,24 +95,25 @@ def _fit_state(parameter: Parameter, entry: dict[str, Any], live: Mapping[str, A
                 f"the checkpoint's {name} for {label} has shape {tuple(saved.shape)}, but must have {tuple(shape)}. "
                 "Check that the model and the order of its parameters are those that were saved."
             )
-        if sharding.is_dtensor(saved) != sharding.is_dtensor(parameter.tensor):
+        if sharding.placement_of(saved) != sharding.placement_of(parameter.tensor):
+            # Redistributing it here would need every rank to load at once, or else hang.
             raise ValueError(
                 f"the checkpoint's {name} for {label} is not distributed as the parameter is. "
-                "Load it through torch.distributed.checkpoint.state_dict.set_optimizer_state_dict."
+                "Save and load it with torch.distributed.checkpoint, which reshards."
             )
         # Distributed checkpointing loads into the live tensors, which need no second copy.
-        in_place = _same_memory(saved, live.get(name)) and saved.dtype == expected[name]
-        in_place = in_place and saved.device == parameter.tensor.device
-        state[name] = saved if in_place else parameter.new_state(name).copy_(saved.detach())
+        values, device = sharding.local(saved), sharding.local(parameter.tensor).device
+        fits = values.dtype == expected[name] and values.device == device
+        if fits and _same_memory(values, sharding.local(live.get(name))):
+            state[name] = saved
+        else:
+            state[name] = parameter.new_state(name)
+            sharding.local(state[name]).copy_(values.detach())
     return state
 
 
 def _same_memory(saved: Tensor, live: Any) -> bool:
-    first, second = sharding.local(saved), sharding.local(live)
-    return isinstance(second, Tensor) and (first.device, first.data_ptr()) == (
-        second.device,
-        second.data_ptr(),
-    )
+    return isinstance(live, Tensor) and (saved.device, saved.data_ptr()) == (live.device, live.data_ptr())
 
 
 def count_unnumbered(entries: list[dict[str, Any]]) -> None:

@@ -105,11 +105,8 @@ class Parameter:
             rows, values = self._sparse_grad(label, grad, takes_sparse)
             check_tensor(label, values, device=param.device, written=False)
             return values, rows, True
-        placement = sharding.placement_of(self.tensor)
-        moved = sharding.placement_of(grad) != placement
-        if moved and (placement is None or not sharding.is_dtensor(grad)):
-            raise TypeError(f"{label} and the parameter must both be DTensors, or neither")
-        values = sharding.local(grad.redistribute(*placement) if moved else grad)
+        moved = sharding.placement_of(grad) != sharding.placement_of(self.tensor)
+        values = sharding.local(sharding.placed_like(self.label, self.tensor, grad) if moved else grad)
         check_tensor(label, values, param.shape, param.device, written=False)
         return values, rows_of(param, None) if self.has_row_state else None, moved
 

@@ -13,9 +13,7 @@ from .plan import Request
 def run_update(request: Request, launches: Sequence[Launch], controls: Mapping[torch.device, Tensor]) -> None:
     """The launches are configured. This is where the user's tensors change."""
     changed = [param for param, grad in zip(request.params, request.grads, strict=True) if grad is not None]
-    if any(launch.shard_groups for launch in launches):
-        changed += [sharding.local(param) for param in changed if sharding.is_dtensor(param)]
-    torch.autograd.graph.increment_version(changed)
+    torch.autograd.graph.increment_version(changed + sharding.shards_among(changed))
 
     shard_sums = []
     for launch in launches:
