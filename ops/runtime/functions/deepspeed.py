@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ....op_builder import OptimizerBuilder
-from .. import hyperparameters
+from .. import hyperparameters, zero
 from ..hyperparameters import DecayMode, make_settings, number, switch
 from ..operands import check_tensor
 from .base import Functions
@@ -69,6 +69,8 @@ class FusedLionFunctions(Functions):
 
 
 class FusedLambFunctions(Functions):
+    _has_run = False
+
     def lamb(
         self,
         param: Tensor,
@@ -89,6 +91,9 @@ class FusedLambFunctions(Functions):
         weight_decay: float,
     ) -> Tensor:
         """Returns the trust ratio. `eps_mode` 0 puts eps inside the root; a non-empty copy receives the result."""
+        if not self._has_run:
+            zero.check_partitions((), needs_norms=True)
+            self._has_run = True
         divisor = number("grad_divisor", grad_divisor)
         if divisor == 0:
             raise ValueError("grad_divisor must not be 0. Pass 1 for gradients that are not scaled.")

@@ -1,0 +1,1 @@
+"""Adapters for other training libraries. Importing one does not import its library."""
