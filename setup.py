@@ -1,5 +1,48 @@
-"""Static metadata is in pyproject.toml."""
+"""The DS_BUILD_* prebuild. Static metadata is in pyproject.toml."""
 
-from setuptools import setup
+import sys
+from pathlib import Path
 
-setup()
+from setuptools import Distribution, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_py import build_py
+
+sys.path.insert(0, str(Path(__file__).absolute().parent))
+
+from opforge.op_builder import BuildError, cache_folder, prebuild
+
+try:
+    PREBUILDS = bool(prebuild.requested_ops())
+    BUILD_REQUIREMENTS = prebuild.build_requirements()
+except ValueError as error:
+    sys.exit(f"opforge: {error}")
+
+
+class BuildWithKernels(build_py):
+    def run(self):
+        super().run()
+        packaged = Path(self.build_lib, "opforge", "op_builder", cache_folder.PREBUILT.name).absolute()
+        try:
+            prebuild.prebuild(cache_folder.PREBUILT if self.editable_mode else packaged)
+        except (BuildError, ValueError) as error:
+            sys.exit(f"opforge: {error}")
+
+
+class PlatformDistribution(Distribution):
+    def has_ext_modules(self):
+        return PREBUILDS
+
+
+class AnyPythonWheel(bdist_wheel):
+    """The kernels link neither Python nor torch, so the wheel is tied to the platform alone."""
+
+    def get_tag(self):
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(
+    cmdclass={"build_py": BuildWithKernels, "bdist_wheel": AnyPythonWheel},
+    distclass=PlatformDistribution,
+    # pip and build ask for these before they fill the isolated environment.
+    setup_requires=BUILD_REQUIREMENTS,
+)

@@ -2,6 +2,9 @@
 
 from .builder import OpBuilder
 from .errors import BuildError, CompileError, FallbackWarning, IncompatibleError, LoadError
+from .extension_builders import CPUOpBuilder, CUDAOpBuilder
+from .kernel_builders import CPUKernelBuilder, CUDAKernelBuilder
+from .metal import MetalOpBuilder, MPSOpBuilder
 from .optimizer_builder import OptimizerBuilder
 from .optimizers import (
     CPUAdagradBuilder,
@@ -21,7 +24,11 @@ __all__ = [
     "BuildError",
     "CPUAdagradBuilder",
     "CPUAdamBuilder",
+    "CPUKernelBuilder",
     "CPULionBuilder",
+    "CPUOpBuilder",
+    "CUDAKernelBuilder",
+    "CUDAOpBuilder",
     "CompileError",
     "FallbackWarning",
     "FusedAdagradBuilder",
@@ -32,6 +39,8 @@ __all__ = [
     "FusedSGDBuilder",
     "IncompatibleError",
     "LoadError",
+    "MPSOpBuilder",
+    "MetalOpBuilder",
     "OpBuilder",
     "OptimizerBuilder",
     "Rule",

@@ -167,6 +167,13 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def headers_unchanged(digests: dict[str, str]) -> bool:
+    try:
+        return all(file_digest(Path(header)) == digest for header, digest in digests.items())
+    except OSError:
+        return False
+
+
 def _unique() -> str:
     import uuid
 
@@ -215,7 +222,7 @@ def _verified_binary(entry: Path, compiler: str | None) -> Path | None:
             and binary.parent == entry
             and compiler in (None, manifest["compiler"])
             and file_digest(binary) == manifest["checksum"]
-            and all(file_digest(Path(header)) == digest for header, digest in manifest["headers"].items())
+            and headers_unchanged(manifest["headers"])
         )
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None

@@ -51,10 +51,15 @@ class OptimizerBuilder(OpBuilder):
         """The whole text that a compiler sees."""
         return "\n".join([self._prelude(backend), *(variant.declaration() for variant in variants), ""])
 
-    def units(self, backend: str, toolchain: Toolchain) -> Iterator[tuple[tuple[Variant, ...], Unit]]:
+    def unit(self, variants: Iterable[Variant], toolchain: Toolchain, target: str | None = None) -> Unit:
+        # Named after the op that declares the rule, so that cpu_adam shares fused_adam's binaries.
+        owner = next(cls for cls in type(self).__mro__ if "RULE" in vars(cls))
+        return Unit(getattr(owner, "NAME", self.name), self.source(toolchain.BACKEND, variants), toolchain, target)
+
+    def units(self, toolchain: Toolchain) -> Iterator[tuple[tuple[Variant, ...], Unit]]:
         """The two standing units, larger first, each with the variants that it holds."""
         for variants in (self.prebuilt_variants(), self.plain_variants()):
-            yield variants, Unit(self.name, self.source(backend, variants), toolchain)
+            yield variants, self.unit(variants, toolchain)
 
     def load(self, verbose: bool = False) -> Any:
         return self._load_native(verbose)  # the functions fall back by themselves, for each device
@@ -78,7 +83,7 @@ class OptimizerBuilder(OpBuilder):
     def _unit_to_prebuild(self, toolchain: Toolchain, target: str) -> Unit | None:
         if self.BACKEND not in (None, toolchain.BACKEND):
             return None
-        return Unit(self.name, self.source(toolchain.BACKEND, self.prebuilt_variants()), toolchain, target)
+        return self.unit(self.prebuilt_variants(), toolchain, target)
 
     @staticmethod
     def _runtime() -> Any:

@@ -4,7 +4,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Literal, TypeVar
 
 from . import cache, cache_folder
 from .errors import LoadError
@@ -64,7 +64,7 @@ class Unit(cache.Recipe):
     def build(self, folder: Path) -> cache.Built:
         return self.toolchain.compile(self.source, self.flags, folder)
 
-    def ready_binaries(self) -> Iterator[tuple[str, Path]]:
+    def ready_binaries(self) -> Iterator[tuple[Literal["prebuilt", "cached"], Path]]:
         """("prebuilt" or "cached", path) for each finished binary that runs here, in order of preference."""
         targets = self.toolchain.targets()
         units = [Unit(self.op, self.source, self.toolchain, target, self.extra_flags) for target in targets]

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...op_builder import LoadError, OptimizerBuilder, switches
 from ...op_builder.cache_folder import cache_root
-from ...op_builder.toolchain import Toolchain, Unit
+from ...op_builder.toolchain import Toolchain
 from ...op_builder.variants import Variant
 from .launch import Backend
 
@@ -32,7 +32,7 @@ class CompiledBackend(Backend):
         return (self.toolchain.targets()[0], self.toolchain.fingerprint(), switches.text("CXX"), cache_root())
 
     def readiness(self, builder: OptimizerBuilder) -> str:
-        for _, unit in builder.units(self.device.type, self.toolchain):
+        for _, unit in builder.units(self.toolchain):
             for kind, binary in unit.ready_binaries():
                 # The system may refuse a binary, but asking a GPU would start a context.
                 with contextlib.suppress(LoadError):
@@ -43,7 +43,7 @@ class CompiledBackend(Backend):
         return "buildable"
 
     def load_ready(self, builder: OptimizerBuilder, variants: Sequence[Variant]) -> dict[Variant, Any]:
-        for held, unit in builder.units(self.device.type, self.toolchain):
+        for held, unit in builder.units(self.toolchain):
             if not set(held).isdisjoint(variants) and (library := unit.load_ready(self.open)) is not None:
                 return dict.fromkeys(held, library)
         return {}
@@ -56,6 +56,6 @@ class CompiledBackend(Backend):
             batches.append(others)
         libraries: dict[Variant, Any] = {}
         for batch in batches:
-            unit = Unit(builder.name, builder.source(self.device.type, batch), self.toolchain)
+            unit = builder.unit(batch, self.toolchain)
             libraries |= dict.fromkeys(batch, unit.load(self.open, verbose))
         return libraries

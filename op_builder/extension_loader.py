@@ -1,0 +1,123 @@
+"""Loads a built extension as a Python module, or as a `torch.ops` namespace."""
+
+import ctypes
+import importlib
+import importlib.util
+import mmap
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterable, Sequence
+from importlib.machinery import ExtensionFileLoader
+from pathlib import Path
+from typing import Any
+
+from .errors import LoadError
+from .host_compiler import open_library
+from .sources import without_comments
+from .torch_build import import_torch
+
+_RESTART = "torch cannot replace an operator: restart Python, or give the operators another namespace."
+
+_opened: dict[str, Any] = {}
+_namespaces_by_op: dict[str, set[str]] = {}
+_lock = threading.RLock()
+
+
+def find_installed(name: str) -> Path | None:
+    """The binary that setuptools installed under a dotted name. It imports no package that is not in use."""
+    if "." in name and name.partition(".")[0] not in sys.modules:
+        return None
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return None
+    return Path(spec.origin) if spec and spec.origin and isinstance(spec.loader, ExtensionFileLoader) else None
+
+
+def read_stamp(binary: Path, prefix: str) -> str | None:
+    """What follows `prefix` in the mark that stamp.h left, found without running the binary."""
+    try:
+        with binary.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
+            start = image.find(prefix.encode())
+            return None if start < 0 else image[start + len(prefix) : image.find(b"\0", start)].decode()
+    except (OSError, ValueError):
+        return None
+
+
+def open_extension(binary: Path, name: str, texts: Sequence[str], installed_name: str | None = None) -> Any:
+    # A cached binary is named after its checksum, so its copy in another cache is not loaded a second time.
+    identity = str(binary) if installed_name else binary.name
+    with _lock:
+        if identity not in _opened:
+            _opened[identity] = _open(binary, name, "\n".join(map(without_comments, texts)), installed_name)
+        return _opened[identity]
+
+
+def _open(binary: Path, name: str, code: str, installed_name: str | None) -> Any:
+    torch = import_torch()
+
+    def named_by(macro: str) -> set[str]:
+        return {word.replace("TORCH_EXTENSION_NAME", name) for word in re.findall(rf"\b{macro}\s*\(\s*(\w+)", code)}
+
+    if not _is_mapped(binary):
+        # A second definition throws while the library is being mapped, which ends the process.
+        taken = named_by("TORCH_LIBRARY_FRAGMENT") & _namespaces_by_op.get(name, set())
+        if taken := taken | set(_defined(named_by("(?:STABLE_)?TORCH_LIBRARY"))):
+            raise LoadError(f"torch.ops.{min(taken)} is already defined in this process", _RESTART)
+    before = set(torch._C._dispatch_get_all_op_names())
+    library = open_library(binary)
+    defined = {op.partition("::")[0] for op in set(torch._C._dispatch_get_all_op_names()) - before}
+    _namespaces_by_op.setdefault(name, set()).update(defined)
+
+    if installed_name and hasattr(library, f"PyInit_{installed_name.rpartition('.')[2]}"):
+        return _import(binary, installed_name, installed=True)
+    for module in (name, *sorted(named_by("PYBIND11_MODULE"))):
+        if hasattr(library, f"PyInit_{module}"):
+            # pybind11 remembers modules by name, and two builders may share one.
+            return _import(binary, f"opforge_{binary.stem}.{module}", installed=False)
+    if namespaces := defined or named_by(r"(?:STABLE_)?TORCH_LIBRARY(?:_FRAGMENT|_IMPL)?"):
+        return getattr(torch.ops, name if name in namespaces else min(namespaces))
+    raise LoadError(
+        "the library defines neither a module nor an operator",
+        "End a source with PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) or TORCH_LIBRARY, or use CPUKernelBuilder.",
+    )
+
+
+def _is_mapped(binary: Path) -> bool:
+    try:
+        ctypes.CDLL(str(binary), mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
+
+
+def _defined(namespaces: Iterable[str]) -> Iterable[str]:
+    for namespace in namespaces:
+        try:
+            import_torch()._C._dispatch_library("DEF", namespace, "").reset()
+        except RuntimeError:
+            yield namespace
+
+
+def _import(binary: Path, name: str, installed: bool) -> Any:
+    try:
+        if installed:
+            return importlib.import_module(name)
+        loader = ExtensionFileLoader(name, str(binary))
+        spec = importlib.util.spec_from_file_location(name, binary, loader=loader)
+        assert spec is not None  # a loader was given
+        module = importlib.util.module_from_spec(spec)
+        loader.exec_module(module)
+    except ImportError as error:
+        raise LoadError(f"Python refused the module ({error})", "Correct the source, or restart Python.") from error
+    return module
+
+
+def _forget_lock() -> None:
+    global _lock
+    _lock = threading.RLock()  # the thread that held it does not exist in a forked child
+
+
+os.register_at_fork(after_in_child=_forget_lock)

@@ -1,0 +1,120 @@
+"""Bases for kernels that include no torch header, and so build in a fraction of a second."""
+
+import functools
+import importlib
+from abc import abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+from .builder import OpBuilder, Readiness
+from .errors import IncompatibleError, LoadError
+from .host_compiler import HostToolchain, open_library
+from .kernel_calls import CpuFunction, CudaKernel, find_prototypes
+from .sources import inline_includes
+from .toolchain import Toolchain, Unit
+from .torch_build import import_torch
+
+_modules: dict[tuple[str, int], Any] = {}
+
+
+class _KernelBuilder(OpBuilder):
+    """All the sources and their headers are compiled as one text."""
+
+    _BACKEND: ClassVar[str]
+    _FLAGS: ClassVar[tuple[str, ...]]
+
+    def builder(self) -> Any:
+        raise TypeError(f"{self.name} is not a torch extension. Build it ahead of time with `opforge build`.")
+
+    @abstractmethod
+    def _home_toolchain(self) -> Toolchain: ...
+
+    def _readiness(self) -> Readiness:
+        unit = self._unit(self._home_toolchain())
+        for kind, _ in unit.ready_binaries():
+            return kind
+        unit.toolchain.probe()
+        return "buildable"
+
+    def _unit_to_prebuild(self, toolchain: Toolchain, target: str) -> Unit | None:
+        return self._unit(toolchain, target) if toolchain.BACKEND == self._BACKEND else None
+
+    def _unit(self, toolchain: Toolchain, target: str | None = None) -> Unit:
+        flags = [flag for declared_by in self._FLAGS for flag in self._flags(declared_by)]
+        flags += [f"-l{library}" for library in self._flags("libraries_args")]
+        for flag in flags:
+            if flag.startswith(("-I", "-include", "--include-path", "--pre-include")):
+                raise IncompatibleError(f"the cache cannot see headers behind {flag!r}", "Use include_paths().")
+            if flag.endswith("=native"):
+                raise IncompatibleError(f"the cache cannot tell what {flag} means", "Drop it: the level is set.")
+        folders = self._paths("include_paths")
+        text = "\n".join(inline_includes(source, folders) for source in self._paths("sources"))
+        return Unit(self.name, text + "\n", toolchain, target, flags)
+
+    def _obtain(self, unit: Unit, load: Callable[[Path], Any], verbose: bool, device: int = -1) -> Any:
+        key = (unit.entry_name(), device)
+        if key not in _modules:
+            if not any(unit.ready_binaries()):
+                self._require_own_consent()
+            _modules[key] = unit.load(load, verbose)
+        return _modules[key]
+
+
+class CPUKernelBuilder(_KernelBuilder):
+    """C++ for this CPU's level. `load()` returns its `extern "C"` functions, which take tensors for pointers."""
+
+    _BACKEND = "cpu"
+    _FLAGS = ("cxx_args", "extra_ldflags")
+
+    def _home_toolchain(self) -> Toolchain:
+        return HostToolchain()
+
+    def _load_native(self, verbose: bool) -> Any:
+        unit = self._unit(self._home_toolchain())
+        library = self._obtain(unit, open_library, verbose)
+        prototypes = [each for each in find_prototypes(unit.source) if hasattr(library, each.name)]
+        return _namespace({each.name: CpuFunction(each, library[each.name]) for each in prototypes}, "")
+
+
+class CUDAKernelBuilder(_KernelBuilder):
+    """CUDA through NVRTC, with no toolkit. `load()` returns its `extern "C" __global__` kernels."""
+
+    _BACKEND = "cuda"
+    _FLAGS = ("nvcc_args",)
+
+    def _home_toolchain(self) -> Toolchain:
+        toolchain: Toolchain = _runtime().toolchain_for(import_torch().device("cuda", _home_index()))
+        return toolchain
+
+    def _load_native(self, verbose: bool) -> Any:
+        @functools.cache
+        def module_on(index: int) -> Any:
+            device = import_torch().device("cuda", index)
+            with self._naming_errors():
+                unit = self._unit(_runtime().toolchain_for(device))
+                return self._obtain(unit, lambda binary: _runtime().CudaModule(binary, device), verbose, index)
+
+        module_on(_home_index())
+        prototypes = find_prototypes(self._unit(self._home_toolchain()).source)
+        kernels = {each.name: CudaKernel(each, module_on) for each in prototypes if each.is_kernel}
+        return _namespace(kernels, "__global__ ")
+
+
+def _namespace(functions: dict[str, Any], qualifier: str) -> SimpleNamespace:
+    if not functions:
+        raise LoadError(
+            "its sources export no function", f'Define each one as `extern "C" {qualifier}void name(...) {{`.'
+        )
+    return SimpleNamespace(**functions)
+
+
+def _home_index() -> int:
+    cuda = import_torch().cuda
+    return int(cuda.current_device()) if cuda.is_initialized() else 0
+
+
+def _runtime() -> Any:
+    import_torch()
+    return importlib.import_module("opforge.ops.runtime.cuda_module")  # by name: this package imports without torch

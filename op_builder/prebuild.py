@@ -1,0 +1,118 @@
+"""Builds header-free kernels ahead of time, with no torch and no GPU: for a wheel, or for `opforge build`."""
+
+import itertools
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from . import architectures, cache, cpu_isa, registry, switches
+from .builder import OpBuilder
+from .errors import BuildError
+from .host_compiler import HostToolchain
+from .nvrtc import NvrtcToolchain
+from .optimizer_builder import OptimizerBuilder
+from .tensor_reader import tensor_reader_unit
+from .toolchain import Toolchain, Unit
+
+EVERY_OP = "DS_BUILD_OPS"
+_ONLY_IN_CUDA_13 = (88, 110)
+
+Outcome = tuple[Unit, str | BuildError]
+
+
+def units_of(builder: OpBuilder, isas: Sequence[str], gpu_targets: Sequence[str]) -> list[Unit]:
+    host = HostToolchain(isas)
+    places: list[tuple[Toolchain, str]] = [(host, target) for target in host.targets()]
+    places += [(NvrtcToolchain(architectures.capability_of(target)), target) for target in gpu_targets]
+    return [unit for place in places if (unit := builder._unit_to_prebuild(*place))]
+
+
+def distinct(units: Iterable[Unit]) -> list[Unit]:
+    """Each unit once, and the helper that every optimizer step uses."""
+    named = {unit.entry_name(): unit for unit in units}
+    return [*named.values(), tensor_reader_unit()] if named else []
+
+
+def build_all(units: Sequence[Unit], build: Callable[[Unit], str]) -> Iterator[Outcome]:
+    """Runs MAX_JOBS builds at a time. One that fails does not stop the others."""
+
+    def attempt(unit: Unit) -> Outcome:
+        try:
+            return unit, build(unit)
+        except BuildError as error:
+            error.op = f"{unit.op} for {unit.target}"
+            return unit, error
+
+    pool = ThreadPoolExecutor(switches.max_jobs())
+    try:
+        yield from pool.map(attempt, units)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def requested_ops() -> dict[type[OpBuilder], bool]:
+    """The builders that DS_BUILD_* asks for, and for each whether it was asked for by name."""
+    every = switches.flag(EVERY_OP)
+    wishes = {builder: switches.flag(builder.BUILD_VAR) for builder in registry.own_builders()}
+    return {builder: bool(wish) for builder, wish in wishes.items() if wish or (every and wish is None)}
+
+
+def build_requirements() -> list[str]:
+    """What the build environment needs beside setuptools."""
+    builders = requested_ops()
+    needs = ["ninja", "psutil"] if builders else []
+    if any(issubclass(each, OptimizerBuilder) and each.BACKEND is None for each in builders):
+        capabilities = {architectures.capability_of(target) for target in architectures.requested()}
+        # CUDA 12's cubins run under the drivers of both 12 and 13.
+        if not capabilities.isdisjoint(_ONLY_IN_CUDA_13):
+            needs += ["cuda-bindings>=13,<14", "nvidia-cuda-nvrtc>=13,<14"]
+        elif capabilities:
+            needs += ["cuda-bindings>=12.9,<13", "nvidia-cuda-nvrtc-cu12>=12.9"]
+    return needs
+
+
+def prebuild(folder: Path) -> None:
+    """Makes `folder` hold what DS_BUILD_* asks for, and nothing else. Raises for an op that was named and fails."""
+    _mention_unknown_switches()
+    wanted = {builder(): named for builder, named in requested_ops().items()}
+    gpu_targets = architectures.requested() if wanted else []
+    units = {builder: units_of(builder, cpu_isa.platform_isas(), gpu_targets) for builder in wanted}
+    required = {unit.entry_name() for builder, named in wanted.items() if named for unit in units[builder]}
+    fresh = folder.with_name(f"{folder.name}.new")
+    shutil.rmtree(fresh, ignore_errors=True)
+
+    def build(unit: Unit) -> str:
+        unit.check()
+        entry = fresh / unit.entry_name(prebuilt=True)
+        binary = cache.build_entry(unit, entry)
+        for file in set(entry.iterdir()) - {binary, entry / cache.MANIFEST}:
+            file.unlink()
+        return "prebuilt"
+
+    for unit, outcome in build_all(distinct(itertools.chain(*units.values())), build):
+        if not isinstance(outcome, BuildError):
+            _notice(f"prebuilt {unit.op} for {unit.target}")
+        elif unit.entry_name() in required:
+            raise outcome
+        else:
+            outcome.log = None
+            _notice(f"skipped: {outcome} It will be built on first use, or fall back.")
+    for log in fresh.glob("*.failed.log"):
+        log.unlink()
+    shutil.rmtree(folder, ignore_errors=True)
+    if fresh.exists():
+        fresh.rename(folder)
+
+
+def _mention_unknown_switches() -> None:
+    known = {EVERY_OP, *(builder.BUILD_VAR for builder in registry.own_builders())}
+    for name in sorted(os.environ.keys() - known):
+        if name.startswith("DS_BUILD_"):  # not an error, since DeepSpeed reads these too
+            _notice(f"{name} names none of our ops, and is ignored. Ours are {', '.join(sorted(known))}.")
+
+
+def _notice(message: str) -> None:
+    print(f"opforge: {message}", file=sys.stderr, flush=True)

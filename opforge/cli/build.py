@@ -1,0 +1,64 @@
+"""`opforge build`: fills the cache, for a container image or a shared folder."""
+
+import argparse
+import sys
+
+from ..op_builder import BuildError, IncompatibleError, OpBuilder, architectures, cache, cache_folder, cpu_isa, prebuild
+from ..op_builder.nvrtc import NvrtcToolchain
+from ..op_builder.registry import discover, find_builder
+from ..op_builder.toolchain import Unit
+
+
+def run(options: argparse.Namespace) -> int:
+    """Fails if any build does. With no op named, one that this machine cannot serve at all is skipped."""
+    root = cache_folder.cache_root()
+    if reason := cache_folder.why_unusable(root):
+        raise ValueError(f"nothing would be kept, since {reason}. Set OPFORGE_CACHE_DIR to another folder.")
+    classes, broken = (list(dict.fromkeys(map(find_builder, options.ops))), {}) if options.ops else discover()
+    for name, reason in broken.items():
+        print(f"opforge: skipped {name}: {reason}", file=sys.stderr)
+    isas = cpu_isa.platform_isas() if options.every_cpu else cpu_isa.usable_isas()[:1]
+    present = [NvrtcToolchain(capability).targets()[0] for capability in architectures.present_capabilities()]
+    gpu_targets = list(dict.fromkeys([*architectures.requested(), *present]))
+
+    units: list[Unit] = []
+    others: list[OpBuilder] = []
+    for builder in (cls() for cls in classes):
+        try:
+            own = prebuild.units_of(builder, isas, gpu_targets)
+        except BuildError:
+            own = []  # loading it reports the same error in its turn
+        units += own
+        others += [] if own else [builder]
+    units = prebuild.distinct(units)
+
+    total, done, failures = len(units) + len(others), 0, 0
+
+    def show(label: str, outcome: str | BuildError, optional: bool = False) -> None:
+        nonlocal done, failures
+        done += 1
+        if isinstance(outcome, BuildError):
+            failures += not optional
+            outcome = f"{'skipped' if optional else 'FAILED'}: {outcome}"
+        print(f"[{done}/{total}] {label}: {outcome}", flush=True)
+
+    print(f"building into {root}", flush=True)
+    for unit, outcome in prebuild.build_all(units, _build):
+        show(f"{unit.op} for {unit.target}", outcome)
+    for builder in others:
+        try:
+            before = builder.status().state
+            builder.jit_load()
+            show(builder.name, before if before in ("prebuilt", "cached") else "built")
+        except BuildError as error:
+            show(builder.name, error, optional=not options.ops and isinstance(error, IncompatibleError))
+    return int(failures > 0)
+
+
+def _build(unit: Unit) -> str:
+    if cache.find_prebuilt(unit):
+        return "prebuilt"
+    if cache.find_cached(unit):
+        return "cached"
+    cache.build_cached(unit)
+    return "built"

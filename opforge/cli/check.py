@@ -1,0 +1,81 @@
+"""`opforge report --check`: builds an op, and runs it against its fallback."""
+
+import inspect
+import os
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+
+from ..op_builder import OpBuilder, OptimizerBuilder
+from ..ops import FusedOptimizer
+from ..ops.runtime.kernels import home_device
+
+_SHAPES = ((67, 259), (3, 5), (1,))  # several chunks with a tail, less than a vector, and one element
+_SETTINGS = {"lr": 0.1, "weight_decay": 0.1, "momentum": 0.9}
+
+
+def check(builder: type[OpBuilder]) -> str:
+    """Says what was compared, or raises if the op is wrong or not native."""
+    with _policy("never"):
+        ops = builder().load()
+    if issubclass(builder, OptimizerBuilder):
+        return _check_optimizer(builder)
+    if builder.sample is OpBuilder.sample:
+        return "loads natively; not run, since it defines no sample()"
+    actual = _sample(builder(), ops)
+    if not builder()._has_fallback():
+        return "runs natively; not compared, since it has no fallback"
+    torch.testing.assert_close(actual, _sample(builder(), builder().fallback()))
+    return "equals its fallback"
+
+
+def _policy(value: str) -> Any:
+    return mock.patch.dict(os.environ, OPFORGE_FALLBACK=value)
+
+
+def _sample(builder: OpBuilder, ops: Any) -> Any:
+    torch.manual_seed(0)
+    return builder.sample(ops)
+
+
+def _check_optimizer(builder: type[OptimizerBuilder]) -> str:
+    optimizer = next((cls for cls in _descendants(FusedOptimizer) if getattr(cls, "BUILDER", None) is builder), None)
+    if optimizer is None:
+        return "loads natively; not run, since its module defines no optimizer"
+    device, compares = home_device(builder()), builder()._has_fallback()
+    # In 16 bits, two right answers may round apart and then drift, so those take one step.
+    for dtype, steps in ((torch.float32, 3), (torch.bfloat16, 1), (torch.float16, 1)):
+        with _policy("never"):
+            actual = _train(optimizer, device, dtype, steps, device.type)
+        if compares:
+            with _policy("always"):
+                torch.testing.assert_close(actual, _train(optimizer, device, dtype, steps, "foreach"))
+    return f"equals its fallback on {device.type}" if compares else "runs natively; it has no fallback to compare"
+
+
+def _descendants(cls: type[FusedOptimizer]) -> Iterator[type[FusedOptimizer]]:
+    for child in cls.__subclasses__():
+        if not child.__name__.startswith("_"):
+            yield child
+        yield from _descendants(child)
+
+
+def _train(cls: Any, device: torch.device, dtype: torch.dtype, steps: int, backend: str) -> Any:
+    generator = torch.Generator().manual_seed(0)
+
+    def random(shape: tuple[int, ...]) -> torch.Tensor:
+        return torch.randn(shape, generator=generator).to(device, dtype)
+
+    params = [random(shape).requires_grad_() for shape in _SHAPES]
+    accepted = inspect.signature(cls).parameters
+    optimizer = cls(params, **{name: value for name, value in _SETTINGS.items() if name in accepted})
+    for _ in range(steps):
+        for param in params:
+            grad = random(param.shape)
+            param.grad = grad.to_sparse(1) if cls._TAKES_SPARSE and grad.dim() > 1 and device.type != "mps" else grad
+        optimizer.step()
+    if optimizer.backends != {backend}:
+        raise AssertionError(f"{dtype} ran on {sorted(optimizer.backends)}, not on {backend}")
+    return params, optimizer.state_dict()["state"]

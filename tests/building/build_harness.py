@@ -1,0 +1,180 @@
+"""Real processes and real compilers, with a way to watch and to stall them."""
+
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from opforge.op_builder import CPUKernelBuilder
+
+REPO = Path(__file__).absolute().parents[2]
+REAL_CXX = shutil.which("c++") or shutil.which("g++") or shutil.which("clang++")
+
+# It needs no torch, so a process that loads it starts in a tenth of a second.
+LOAD_ANSWER = """
+import os
+from opforge.op_builder import CPUKernelBuilder
+
+class AnswerBuilder(CPUKernelBuilder):
+    NAME = "answer"
+    def sources(self):
+        return [os.environ["ANSWER_SOURCE"]]
+"""
+PRINT_ANSWER = LOAD_ANSWER + "print(AnswerBuilder().load().answer())\n"
+
+
+def answer_source(value):
+    return f'extern "C" int answer() {{ return {value}; }}\n'
+
+
+def builder_of(*sources, base=CPUKernelBuilder, name="answer", **members):
+    """Each list among `members` becomes a method that returns it."""
+    members = {"sources": [*sources], **members}
+    methods = {key: (lambda self, it=it: it) if isinstance(it, list) else it for key, it in members.items()}
+    return type("SomeBuilder", (base,), {"NAME": name, **methods})()
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(text))
+    return path
+
+
+def environment(**changes):
+    """A value of None removes the variable."""
+    merged = {**os.environ, "PYTHONPATH": str(REPO), **changes}
+    return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def start(code, prefix=(), **changes):
+    return subprocess.Popen(
+        [*prefix, sys.executable, "-c", textwrap.dedent(code)],
+        env=environment(**changes),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process):
+    out, err = process.communicate(timeout=300)
+    assert process.returncode == 0, err
+    return out.strip()
+
+
+def run(code, **changes):
+    return finish(start(code, **changes))
+
+
+def command(*words, cwd=None, **changes):
+    return subprocess.run(
+        [*map(str, words)], env=environment(**changes), cwd=cwd, capture_output=True, text=True, timeout=500
+    )
+
+
+def opforge(*words, **changes):
+    return command(sys.executable, "-m", "opforge", *words, **changes)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120  # only so that a broken test ends
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def entries(cache):
+    """Every folder in the cache, finished or not."""
+    return sorted(path for path in cache.glob("*") if path.is_dir())
+
+
+def without_root_powers():
+    """A command prefix under which file permissions bind even root."""
+    if os.getuid() != 0:
+        return ()
+    if not shutil.which("setpriv"):
+        pytest.skip("needs setpriv to make permissions bind root")
+    return (shutil.which("setpriv"), "--bounding-set=-dac_override", "--inh-caps=-dac_override")
+
+
+def import_example(path):
+    name = Path(path).stem
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, REPO / "examples" / path)
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+class Compiler:
+    """The real compiler behind a script, which records each build and can stall or spoil it."""
+
+    def __init__(self, folder, before=""):
+        self._calls, self._stall = folder / "calls", folder / "stall"
+        script = f"""\
+            #!/bin/sh
+            case "$*" in *probe.cpp*|--version) ;; *)
+                echo $$ >> {shlex.quote(str(self._calls))}
+                while [ -e {shlex.quote(str(self._stall))} ]; do sleep 0.02; done
+                {before}
+            esac
+            exec {shlex.quote(REAL_CXX)} "$@"
+        """
+        self.path = write(folder / "watched-c++", script)
+        self.path.chmod(0o755)
+
+    @property
+    def pids(self):
+        return [int(line) for line in self._calls.read_text().split()] if self._calls.exists() else []
+
+    def stall(self):
+        self._stall.touch()
+
+    def resume(self):
+        self._stall.unlink(missing_ok=True)
+
+
+# Runs where opforge is installed, and prints each op's state and what served it.
+TRAIN_INSTALLED = """
+import os, sys, torch, opforge
+from opforge.op_builder import FusedLionBuilder
+from opforge.ops import FusedLion
+from opforge.ops.runtime import describe
+
+device = sys.argv[1]
+assert opforge.__file__.startswith(sys.argv[2]), opforge.__file__
+state = FusedLionBuilder.for_backend(device)().status().state
+
+def train(policy):
+    os.environ["OPFORGE_FALLBACK"] = policy
+    torch.manual_seed(0)
+    params = [torch.randn(5000).to(device, dtype).requires_grad_() for dtype in (torch.bfloat16, torch.float32)]
+    optimizer = FusedLion(
+        params, lr=0.1, weight_decay=0.1, master_weights=True, stochastic_rounding=True, max_grad_norm=1.0
+    )
+    for param in params:
+        param.grad = torch.randn_like(param)
+    optimizer.step()
+    return optimizer.backends, [params[1], optimizer.state[params[0]], optimizer.grad_norm]
+
+(backends, actual), (_, expected) = train("never"), train("always")
+torch.testing.assert_close(actual, expected)
+if hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+    assert describe.reader() is not describe.describe_in_python
+print(state, *backends)
+"""
