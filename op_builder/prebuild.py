@@ -4,6 +4,7 @@ import itertools
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -81,8 +82,7 @@ def prebuild(folder: Path) -> None:
     gpu_targets = architectures.requested() if wanted else []
     units = {builder: units_of(builder, cpu_isa.platform_isas(), gpu_targets) for builder in wanted}
     required = {unit.entry_name() for builder, named in wanted.items() if named for unit in units[builder]}
-    fresh = folder.with_name(f"{folder.name}.new")
-    shutil.rmtree(fresh, ignore_errors=True)
+    fresh = Path(tempfile.mkdtemp(prefix="opforge-prebuild-"))  # after a failure it stays, for the log
 
     def build(unit: Unit) -> str:
         unit.check()
@@ -100,11 +100,10 @@ def prebuild(folder: Path) -> None:
         else:
             outcome.log = None
             _notice(f"skipped: {outcome} It will be built on first use, or fall back.")
-    for log in fresh.glob("*.failed.log"):
-        log.unlink()
     shutil.rmtree(folder, ignore_errors=True)
-    if fresh.exists():
-        fresh.rename(folder)
+    for entry in filter(Path.is_dir, fresh.iterdir()):
+        shutil.copytree(entry, folder / entry.name)
+    shutil.rmtree(fresh)
 
 
 def _mention_unknown_switches() -> None:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from build_harness import import_example
+from build_harness import REPO, import_example
 from support.backends import needs_cuda
 
 from opforge.op_builder import prebuild
@@ -80,3 +80,8 @@ def test_gpu_graph_replay_follows_the_formula():
         graph.replay()
     assert optimizer.backends == {"cuda"} and optimizer.state[param]["step"].item() == 5
     torch.testing.assert_close(param.detach().cpu(), expected.float())
+
+
+def test_the_tutorial_shows_the_rule_as_it_is():
+    rule = example.AdaBeliefBuilder().header().read_text().partition("\n")[2]
+    assert rule in (REPO / "docs" / "writing-an-op.md").read_text()
