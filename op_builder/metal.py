@@ -1,13 +1,17 @@
 """Ops for Apple GPUs. torch compiles their shaders in the process, so they need neither Xcode nor our disk cache."""
 
+import pkgutil
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
-from .cache import logger
-from .errors import CompileError, IncompatibleError
+from .builder import OpBuilder, Readiness, logger
+from .errors import BuildError, CompileError, IncompatibleError, LoadError
+from .sources import inline_includes
+from .torch_build import import_torch
 
 ShaderCompiler = Callable[[str], Any]
 
@@ -17,18 +21,13 @@ _lock = threading.Lock()
 
 
 def require_mps() -> None:
-    try:
-        import torch
-    except ImportError as error:
-        raise IncompatibleError("torch is not installed", "Install it with `pip install torch`.") from error
-    if not torch.backends.mps.is_available():
+    if not import_torch().backends.mps.is_available():
         raise IncompatibleError("torch sees no MPS device", "Use a Mac with Apple silicon, and torch built for it.")
 
 
 def find_shader_compiler() -> ShaderCompiler:
     require_mps()  # the function exists on Linux too
-    import torch
-
+    torch = import_torch()
     compiler: ShaderCompiler | None = getattr(torch.mps, "compile_shader", None)
     if compiler is None:
         raise IncompatibleError(f"torch {torch.__version__} has no torch.mps.compile_shader", "Upgrade torch.")
@@ -38,6 +37,7 @@ def find_shader_compiler() -> ShaderCompiler:
 def compile_library(op: str, source: str, verbose: bool = False) -> Any:
     """Compiles each text once in a process, whether or not that succeeds."""
     compiler = find_shader_compiler()
+    source = source.encode("ascii", "replace").decode()  # torch takes no other text; comments lose nothing by it
     with _lock:
         if (compiler, source) not in _libraries:
             start = time.perf_counter()
@@ -52,5 +52,76 @@ def compile_library(op: str, source: str, verbose: bool = False) -> Any:
         lines = str(library).strip().splitlines() or ["it printed nothing"]
         first = next((line for line in lines if re.search(r"\berror:", line)), lines[0])
         remedy = "Correct the shader, or update macOS and torch."
-        raise CompileError(f"the Metal compiler failed: {first}", remedy, op=op) from library
+        raise CompileError(f"the Metal compiler failed: {first}", remedy) from library
     return library
+
+
+def find_kernel(library: Any, name: str) -> Any:
+    """torch builds a kernel's pipeline when it is first asked for, and that can fail."""
+    try:
+        return getattr(library, name)
+    except RuntimeError as error:
+        raise LoadError(f"this Metal has no kernel {name} ({error})", "Update macOS and torch.") from error
+
+
+class MPSOpBuilder(OpBuilder):
+    """An op in pure torch, with nothing to compile. Override `load()`, or name its module in `absolute_name()`."""
+
+    def sources(self) -> Sequence[str | Path]:
+        return []
+
+    def builder(self) -> Any:
+        raise TypeError(f"{self.name} is not a torch extension, and has nothing to build. Leave it out of setup.py.")
+
+    def _readiness(self) -> Readiness:
+        require_mps()
+        return "buildable"
+
+    def _load_native(self, verbose: bool) -> Any:
+        require_mps()
+        self._require_own_consent()
+        try:
+            return pkgutil.resolve_name(self.absolute_name())
+        except (ImportError, AttributeError, ValueError) as error:
+            raise LoadError(
+                f"{self.absolute_name()} cannot be imported ({error})",
+                f"Return the op's module from {type(self).__name__}.absolute_name(), or override load().",
+            ) from error
+
+
+class MetalOpBuilder(MPSOpBuilder):
+    """An op in Metal shaders. `load()` returns their library, unless a subclass wraps it."""
+
+    def metal_sources(self) -> Sequence[str | Path]:
+        """The shader files, compiled as one text. Relative paths resolve against the subclass's own package."""
+        return []
+
+    def load_metal_library(self, verbose: bool = False) -> Any:
+        """What `torch.mps.compile_shader` returns, compiled once in a process. Raises BuildError."""
+        with self._naming_errors():
+            return compile_library(self.name, self._shader(), verbose)
+
+    def _shader(self) -> str:
+        paths, folders = self._paths("metal_sources"), self._paths("include_paths")
+        if not paths:
+            raise IncompatibleError("it names no shader", f"List its files in {type(self).__name__}.metal_sources().")
+        return "\n".join(inline_includes(path, folders) for path in paths) + "\n"
+
+    def _readiness(self) -> Readiness:
+        find_shader_compiler()
+        self._shader()
+        return "buildable"
+
+    def _load_native(self, verbose: bool) -> Any:
+        find_shader_compiler()
+        self._require_own_consent()
+        library = self.load_metal_library(verbose)
+        for name in dir(library):  # now, while load() can still fall back
+            find_kernel(library, name)
+        return library
+
+    def _attempt(self) -> tuple[Any, ...]:
+        try:
+            return (type(self), self.name, find_shader_compiler(), self._shader())
+        except BuildError as error:
+            return (type(self), self.name, error.cause)

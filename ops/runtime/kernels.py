@@ -1,5 +1,6 @@
 """Finds the native kernel for a device and variant, or decides on the fallback and says so once."""
 
+import os
 import pkgutil
 import threading
 import warnings
@@ -36,6 +37,15 @@ class _Outcome:
 _outcomes: dict[tuple[Any, ...], _Outcome] = {}
 
 
+def _forget_locks() -> None:
+    """A thread that was building does not exist in a forked child, and would never release its lock."""
+    for outcome in _outcomes.values():
+        outcome.lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_locks)
+
+
 def backend_for(device: torch.device) -> Backend:
     if device.type not in BACKENDS:
         raise IncompatibleError(
@@ -67,12 +77,8 @@ class Kernels:
         self._policy = switches.fallback_policy()
         self._found: dict[tuple[torch.device, Variant], tuple[Backend, Any] | None] = {}
 
-    def native(self, device: torch.device, variant: Variant) -> tuple[Backend, Any] | None:
-        """The backend and library of a variant that has been required; None means the fallback."""
-        return self._found[device, variant]
-
     def native_for(self, operands: Operands) -> tuple[Backend, Any] | None:
-        """The same, unless the kernel cannot address these very tensors."""
+        """The backend and library for tensors whose variant has been required; None means the fallback."""
         device = operands.param.device
         native = self._found[device, operands.variant]
         if native is None or not operands.is_addressable():

@@ -1,5 +1,6 @@
 """Parses a shader under the rules of the Metal Shading Language, as far as clang can stand in for Apple's compiler."""
 
+import ctypes
 import importlib.util
 import re
 from pathlib import Path
@@ -62,7 +63,11 @@ def parse(source, version=METAL_3_1):
     strict = ["c++17-extensions", "c++20-extensions", "unknown-attributes", "vla", "return-type", "gnu"]
     flags = [*shim_flags(version), "-DCHECKING", "-target", "arm64-apple-macos14", *(f"-Werror={w}" for w in strict)]
     unit = cindex.Index.create().parse("program_source", flags, [("program_source", as_cxx(source))])
-    errors = [each.format() for each in unit.diagnostics if each.severity >= cindex.Diagnostic.Error]
+    errors = [
+        f"{_place(each.location)}: error: {each.spelling}"
+        for each in unit.diagnostics
+        if each.severity >= cindex.Diagnostic.Error
+    ]
     kernels = {}
     for node in () if errors else unit.cursor.get_children():
         if node.location.file and node.location.file.name == "program_source":
@@ -81,8 +86,17 @@ def _kind(thing):
         return "UNKNOWN"
 
 
+def _place(location):
+    """As #line directives name it."""
+    from clang import cindex
+
+    file, line = cindex._CXString(), ctypes.c_uint()
+    cindex.conf.lib.clang_getPresumedLocation(location, ctypes.byref(file), ctypes.byref(line), None)
+    return f"{cindex._CXString.from_result(file)}:{line.value}"
+
+
 def _error(node, message):
-    return f"program_source:{node.location.line}: error: {message} ({node.spelling or _kind(node)})"
+    return f"{_place(node.location)}: error: {message} ({node.spelling or _kind(node)})"
 
 
 def _annotations(node):

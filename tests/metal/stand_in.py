@@ -120,8 +120,9 @@ def compile_shader(source, version=METAL_3_1, fast_math=False):
     if not signatures.exists():
         found = parse(source, version)
         text = "\n".join([as_cxx(source), _GLUE, *itertools.starmap(_entry, found.items())])
-        hooks = ["-fsanitize-coverage=func,trace-loads,trace-stores", "-fno-sanitize-link-runtime", "-nostdlib"]
-        _build(binary, text, [*shim_flags(version), "-O1", "-ffast-math" if fast_math else "-fno-math-errno", *hooks])
+        hooks = ["-fsanitize-coverage=func,trace-loads,trace-stores", "-fno-sanitize-link-runtime"]
+        math = "-ffast-math" if fast_math else "-fno-math-errno"
+        _build(binary, text, [*shim_flags(version), "-O1", "-nostdlib", math, *hooks])
         _publish(signatures, lambda output: output.write_text(json.dumps(found)))
     return Library(binary, json.loads(signatures.read_text()))
 

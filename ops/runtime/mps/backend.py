@@ -14,6 +14,7 @@ from .self_check import disagreement
 
 MOST_THREADS = 2**32 - 1
 """Of one dispatch."""
+_REPORT = f"Please report this, with your chip, your macOS and torch {torch.__version__}."
 
 
 class MetalBackend(Backend):
@@ -62,13 +63,12 @@ class MetalBackend(Backend):
         kernels = {role: _kernel(library, name) for role, name in entry_points(rule, variant).items()}
         if rule.fallback is None:
             return kernels
-        remedy = f"Please report this, with your chip, your macOS and torch {torch.__version__}."
         try:
             differing = disagreement(rule, variant, kernels, self.device)
         except (RuntimeError, TypeError) as error:  # TypeError is how MPS refuses a dtype
-            raise LoadError(f"the kernel {variant.symbol} could not run its self-check ({error})", remedy) from error
+            raise LoadError(f"the kernel {variant.symbol} could not run its self-check ({error})", _REPORT) from error
         if differing:
-            raise LoadError(f"the kernel {variant.symbol} and the fallback disagree on {differing}", remedy)
+            raise LoadError(f"the kernel {variant.symbol} and the fallback disagree on {differing}", _REPORT)
         return kernels
 
 
@@ -81,11 +81,7 @@ def _inexpressible(rule: Rule, variant: Variant) -> BuildError | None:
 
 
 def _kernel(library: Any, name: str) -> Any:
-    remedy = "Update macOS and torch; other dtypes keep their kernels."
-    try:
-        kernel = getattr(library, name)  # builds the pipeline
-    except RuntimeError as error:
-        raise LoadError(f"this Metal has no kernel {name} ({error})", remedy) from error
+    kernel = metal.find_kernel(library, name)
     if kernel.max_threads_per_threadgroup < THREADS:
-        raise LoadError(f"this GPU cannot run {name} with {THREADS} threads in a group", remedy)
+        raise LoadError(f"this GPU cannot run {name} with {THREADS} threads in a group", _REPORT)
     return kernel

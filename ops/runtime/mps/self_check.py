@@ -3,6 +3,7 @@
 The fallback runs on the CPU, so that the verdict does not rest on the GPU that is being judged.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -49,20 +50,22 @@ def _results(
     rule: Rule, variant: Variant, device: torch.device, make_launch: Callable[[Sequence[Operands]], Launch]
 ) -> dict[str, Tensor]:
     members = _members(variant, device)
-    hyper = tuple(_NOT_FRACTIONS.get(name, 1 / (3 + index)) for index, name in enumerate(rule.fields))
+    # No round numbers: they give exact ties, which a fused multiply-add would round the other way.
+    hyper = tuple(_NOT_FRACTIONS.get(name, 1 / (math.pi + index)) for index, name in enumerate(rule.fields))
     control = torch.tensor([0.5, 0], dtype=wide_dtype(device), device=device)
     launch = make_launch(members)
-    launch.configure([Settings(torch.tensor(0.75, dtype=torch.float32, device=device), 1.5, hyper)], 0)
+    launch.configure([Settings(torch.tensor(0.7193, dtype=torch.float32, device=device), 1.3719, hyper)], 0)
     results = {"gradient norm": launch.square_grads(control).cpu().float()}
     if rule.needs_norms:
         results["norms"] = launch.measure(control).cpu().float()
     launch.update(control)
     if rule.needs_norms:
         results["ratio"] = launch.ratios().to(_CPU, torch.float32, copy=True)
-    skip = torch.ones_like(control)  # a second step, which must leave no trace
-    if rule.needs_norms:
-        launch.measure(skip)
-    launch.update(skip)
+    if not variant.output:  # the operators that have an output are never skipped
+        skip = torch.ones_like(control)
+        if rule.needs_norms:
+            launch.measure(skip)
+        launch.update(skip)
     for name, *tensors in zip(("param", *members[0].state), *(member.written for member in members), strict=True):
         results[name] = torch.cat([tensor.cpu().reshape(-1) for tensor in tensors])
     return results
