@@ -65,20 +65,27 @@ def find_kernel(library: Any, name: str) -> Any:
 
 
 class MPSOpBuilder(OpBuilder):
-    """An op in pure torch, with nothing to compile. Override `load()`, or name its module in `absolute_name()`."""
+    """An op in pure torch, with nothing to compile. Override `load()`, or name its module in `absolute_name()`.
+
+    A subclass that does list C++ `sources()` is built as a torch extension, on a Mac only.
+    """
 
     def sources(self) -> Sequence[str | Path]:
         return []
 
     def builder(self) -> Any:
+        if self.sources():
+            return super().builder()
         raise TypeError(f"{self.name} is not a torch extension, and has nothing to build. Leave it out of setup.py.")
 
     def _readiness(self) -> Readiness:
         require_mps()
-        return "buildable"
+        return super()._readiness() if self.sources() else "buildable"
 
     def _load_native(self, verbose: bool) -> Any:
         require_mps()
+        if self.sources():
+            return super()._load_native(verbose)
         self._require_own_consent()
         try:
             return pkgutil.resolve_name(self.absolute_name())

@@ -9,8 +9,7 @@ import pytest
 import torch
 from metal.stand_in import Library, compile_shader
 
-from opforge.op_builder import CompileError, FallbackWarning, IncompatibleError, LoadError
-from opforge.op_builder.metal import MetalOpBuilder, MPSOpBuilder
+from opforge.op_builder import CompileError, FallbackWarning, IncompatibleError, LoadError, MetalOpBuilder, MPSOpBuilder
 
 SCALE = """
 #include <metal_stdlib>
@@ -21,7 +20,7 @@ kernel void scale(device float* x, constant float& alpha, uint at [[thread_posit
 }
 """
 PACKAGE = """
-from opforge.op_builder.metal import MetalOpBuilder
+from opforge.op_builder import MetalOpBuilder
 
 class ScaleBuilder(MetalOpBuilder):
     BUILD_VAR = "DS_BUILD_SCALE"
@@ -140,6 +139,17 @@ def test_a_pure_torch_op_compiles_nothing(metal, monkeypatch):
         MPSOpBuilder(name="nameless").load()
     with pytest.raises(TypeError, match="nothing to build"):
         PureTorchBuilder().builder()
+
+
+def test_cxx_sources_are_built_as_an_extension(metal, tmp_path, monkeypatch):
+    source = tmp_path / "host.cpp"
+    source.write_text("#error reached the compiler\n")
+    builder = type("Builder", (MPSOpBuilder,), {"NAME": "host", "sources": lambda _: [source]})()
+    assert builder.builder().name == "host_op"
+    with pytest.raises(CompileError, match="reached the compiler"):
+        builder.load()
+    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
+    assert not builder.is_compatible()
 
 
 def test_without_an_mps_device_both_say_so(shader, monkeypatch):
