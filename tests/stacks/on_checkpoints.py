@@ -1,0 +1,192 @@
+"""torch.distributed.checkpoint. Run at several world sizes in turn, each resumes what the first one saved."""
+
+import copy
+import io
+import itertools
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from meshes import backend_of, line, random_grads, random_param, sharded_model, square
+from support.cases import ADAM, ADAMW, CASE
+from support.checking import assert_same_bits
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
+from torch.distributed.tensor import Replicate
+from unsharded import TOLERANCE, Unsharded, make_model, train, whole
+
+from opforge import ops
+
+MASTERS = {"master_weights": True, "stochastic_rounding": True, "seed": 7}
+
+
+def save(model, optimizer, path, options=None):
+    dcp.save(state_of(model, optimizer, options), checkpoint_id=path)
+
+
+def load(model, optimizer, path, options=None, partial=False):
+    state = state_of(model, optimizer, options)
+    dcp.load(state, checkpoint_id=path, planner=dcp.DefaultLoadPlanner(allow_partial_load=partial))
+    set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"], options=options)
+
+
+def state_of(model, optimizer, options):
+    return dict(zip(("model", "optim"), get_state_dict(model, optimizer, options=options), strict=True))
+
+
+def contents(model, optimizer):
+    return {
+        f"{name}.{key}": whole(value)
+        for name, param in model.named_parameters()
+        for key, value in sorted({"param": param, **optimizer.state.get(param, {})}.items())
+    }
+
+
+def feed(model, optimizer, steps, idle=0):
+    """With gradients that no world size changes. The first `idle` parameters get none."""
+    for step in steps:
+        torch.manual_seed(step)
+        random_grads(list(model.parameters())[idle:])
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def check_resuming_at_another_world_size_is_exact(job):
+    for name, dtype, options in [
+        ("adamw", torch.float32, {}),
+        ("adamw", torch.bfloat16, MASTERS),
+        ("row_wise", torch.bfloat16, {"master_weights": True}),
+        ("lion", torch.bfloat16, {"state_dtype": torch.float32}),
+    ]:
+        path = job.folder / f"resharded-{name}-{dtype}"
+        exists = path.exists()
+        torch.distributed.barrier()
+        if not exists:
+            model = sharded_model(line(job), dtype)
+            optimizer = CASE[name].make(model.parameters(), **options)
+            feed(model, optimizer, range(3))
+            save(model, optimizer, path)
+        plain = make_model(job.device, dtype)
+        uninterrupted = CASE[name].make(plain.parameters(), **options)
+        feed(plain, uninterrupted, range(6))
+        for model in (
+            sharded_model(line(job), dtype),
+            sharded_model(square(job), dtype),
+            make_model(job.device, dtype),
+        ):
+            optimizer = CASE[name].make(model.parameters(), **options, lr=9.0)
+            load(model, optimizer, path)
+            feed(model, optimizer, range(3, 6))
+            backend_of(job).assert_ran(optimizer)
+            assert_same_bits(contents(model, optimizer), contents(plain, uninterrupted))
+
+
+def check_the_exchange_with_torchs_adamw(job):
+    classes = [torch.optim.AdamW, ops.AdamW]
+    flat = StateDictOptions(flatten_optimizer_state_dict=True)
+    for at, ((first, second), options) in enumerate(itertools.product(itertools.permutations(classes), (None, flat))):
+        path, model = job.folder / f"exchanged-{job.world}-{at}", sharded_model(line(job))
+        optimizer = first(model.parameters(), **ADAM)
+        train(model, optimizer, range(2), job)
+        save(model, optimizer, path, options)
+
+        model = sharded_model(square(job))
+        optimizer = second(model.parameters())
+        load(model, optimizer, path, options)
+        train(model, optimizer, range(2, 4), job)
+        reference = Unsharded(ADAMW, make_model().parameters())
+        for step in range(4):
+            reference.train(make_model(), step)
+        reference.assert_matches(model.parameters(), optimizer)
+        if second is ops.AdamW:
+            backend_of(job).assert_ran(optimizer)
+
+
+def check_masters_can_be_added_to_torchs_checkpoint(job):
+    path, saved = job.folder / f"no-masters-{job.world}", sharded_model(line(job), torch.bfloat16)
+    theirs = torch.optim.AdamW(saved.parameters(), **ADAM)
+    feed(saved, theirs, range(2))
+    save(saved, theirs, path)
+
+    model = sharded_model(line(job), torch.bfloat16)
+    optimizer = ops.AdamW(model.parameters(), master_weights=True)
+    load(model, optimizer, path, partial=True)
+    reference = Unsharded(ADAMW, saved.parameters())
+    reference.counts = [2] * len(reference.params)
+    reference.states = [{key: whole(value) for key, value in theirs.state[p].items()} for p in saved.parameters()]
+    reference.step(random_grads(list(model.parameters())))
+    optimizer.step()
+    reference.assert_matches(optimizer.state[param]["master"] for param in model.parameters())
+
+
+def check_asking_for_the_state_moves_no_weight(job):
+    names = ("adamw", "adam", "row_wise", "lars", "lamb", "lion", "adagrad", "nesterov")
+    for name, options in itertools.product(names, ({"stochastic_rounding": True, "max_grad_norm": 1.0}, MASTERS)):
+        model = sharded_model(line(job), torch.bfloat16)
+        before = [whole(param) for param in model.parameters()]
+        optimizer = CASE[name].make(model.parameters(), **options)
+        state = get_optimizer_state_dict(model, optimizer)["state"]
+        assert_same_bits([whole(param) for param in model.parameters()], before)
+        keys = {name: set(entry) for name, entry in state.items()}
+        feed(model, optimizer, range(1))
+        assert keys == {name: set(optimizer.state[param]) for name, param in model.named_parameters()}
+
+
+def check_a_parameter_that_never_had_a_gradient_fares_as_in_torch(job):
+    outcomes = []
+    for at, cls in enumerate((torch.optim.AdamW, ops.AdamW)):
+        path, model = job.folder / f"idle-{job.world}-{at}", sharded_model(line(job))
+        optimizer = cls(model.parameters(), **ADAM)
+        feed(model, optimizer, range(2), idle=1)
+        assert "0.weight" not in get_optimizer_state_dict(model, optimizer)["state"]
+        save(model, optimizer, path)
+
+        model = sharded_model(line(job))
+        optimizer = cls(model.parameters())
+        with pytest.raises(dcp.CheckpointException, match=r"Missing key.*0\.weight"):
+            load(model, optimizer, path)
+        load(model, optimizer, path, partial=True)
+        feed(model, optimizer, range(2, 4))
+        outcomes.append(contents(model, optimizer))
+    torch.testing.assert_close(*outcomes, **TOLERANCE)
+
+
+def check_a_full_state_dict_and_a_ranks_own_file(job):
+    source = sharded_model(line(job), torch.bfloat16)
+    original = ADAMW.make(source.parameters(), **MASTERS)
+    feed(source, original, range(2))
+    weights, file = copy.deepcopy(source.state_dict()), io.BytesIO()
+    full = StateDictOptions(full_state_dict=True)
+    whole_state = copy.deepcopy(get_optimizer_state_dict(source, original, options=full))
+    torch.save(original.state_dict(), file)
+    feed(source, original, range(2, 4))
+
+    for from_file in (False, True):
+        model = sharded_model(line(job), torch.bfloat16)
+        model.load_state_dict(weights)
+        optimizer = ADAMW.make(model.parameters(), **MASTERS)
+        if from_file:
+            optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+        else:
+            set_optimizer_state_dict(model, optimizer, whole_state, options=full)
+        feed(model, optimizer, range(2, 4))
+        assert_same_bits(contents(model, optimizer), contents(source, original))
+
+
+def check_state_that_is_placed_otherwise_is_refused(job):
+    param = random_param((1, 3), line(job))
+    optimizer = ADAMW.make([param])
+    random_grads([param])
+    optimizer.step()
+    live = optimizer.state[param]["exp_avg"]
+    for wrong in (live.full_tensor(), live.redistribute(placements=[Replicate()])):
+        checkpoint = copy.deepcopy(optimizer.state_dict())
+        checkpoint["state"][0]["exp_avg"] = wrong
+        with pytest.raises(ValueError, match=r"exp_avg for parameter 0 .* not distributed as the parameter"):
+            optimizer.load_state_dict(checkpoint)
+        assert optimizer.state[param]["exp_avg"] is live
