@@ -1,0 +1,190 @@
+"""Whole-step time and peak memory of GPT-2 124M training and of a LoRA fine-tune, beside torch's fused AdamW.
+
+A step is forward, backward, clipping at norm 1, AdamW and zero_grad. Weights and tokens are random, which
+changes no timing. Both optimizers are built afresh for each round and take turns on one model.
+
+    pip install transformers peft
+    python benchmarks/training.py [--json FILE]
+"""
+
+import argparse
+import gc
+import json
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cpuinfo
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import GPT2Config, GPT2LMHeadModel
+
+from opforge.ops import AdamW
+
+HYPERPARAMETERS: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.95), "weight_decay": 0.1}
+WARM_UP_STEPS = 2
+
+
+class Workload(NamedTuple):
+    name: str
+    batch: int
+    length: int
+    lora: bool = False
+    bf16_masters: bool = False
+    """Adds a third contender: bf16 weights with fp32 masters, in place of autocast."""
+
+
+class Size(NamedTuple):
+    model: dict[str, int]
+    workloads: list[Workload]
+
+
+SIZES = {
+    "full": Size(
+        {},
+        [
+            Workload("GPT-2 124M", 16, 1024, bf16_masters=True),
+            Workload("GPT-2 124M", 4, 1024, bf16_masters=True),
+            Workload("GPT-2 124M, LoRA", 4, 1024, lora=True),
+        ],
+    ),
+    "tiny": Size(
+        {"n_layer": 2, "n_head": 2, "n_embd": 32, "vocab_size": 256, "bos_token_id": 0, "eos_token_id": 0},
+        [Workload("tiny GPT-2", 2, 16, bf16_masters=True), Workload("tiny GPT-2, LoRA", 2, 16, lora=True)],
+    ),
+}
+
+
+def build_model(size: Size, workload: Workload, device: torch.device) -> torch.nn.Module:
+    torch.manual_seed(0)
+    config = GPT2Config(**size.model, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False)
+    with device:
+        model = GPT2LMHeadModel(config)
+    model.loss_type = "ForCausalLM"
+    if workload.lora:
+        targets = ["c_attn", "c_proj", "c_fc"]
+        model = get_peft_model(model, LoraConfig(r=16, target_modules=targets, fan_in_fan_out=True))
+    return model.to(device).train()
+
+
+def timed(step: Callable[[], Any], count: int, device: torch.device) -> float:
+    """Milliseconds a step, with the device left to run ahead as it does in training."""
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        step()
+    synchronize()
+    return (time.perf_counter() - start) / count * 1e3
+
+
+def run_round(contender: str, model: Any, weights: dict[str, Any], tokens: torch.Tensor, steps: int) -> dict[str, Any]:
+    device, masters = tokens.device, contender == "opforge, bf16 + masters"
+    model.to(torch.bfloat16 if masters else torch.float32).load_state_dict(weights)
+    params = [param for param in model.parameters() if param.requires_grad]
+    if contender == "torch fused":
+        optimizer: Any = torch.optim.AdamW(params, **HYPERPARAMETERS, fused=True)
+    else:
+        optimizer = AdamW(params, **HYPERPARAMETERS, max_grad_norm=1.0, master_weights=masters)
+    losses = []
+
+    def backward() -> None:
+        with torch.autocast(device.type, torch.bfloat16, enabled=not masters):
+            loss = model(input_ids=tokens, labels=tokens).loss
+        loss.backward()
+        losses.append(loss.detach())
+
+    def update() -> None:
+        if contender == "torch fused":
+            torch.nn.utils.clip_grad_norm_(params, 1.0)
+        optimizer.step()
+
+    def step() -> None:
+        backward()
+        update()
+        optimizer.zero_grad()
+
+    timed(step, WARM_UP_STEPS, device)
+    gc.collect()  # the last round's optimizer must not count towards this one's peak
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    result = {"step_ms": timed(step, steps, device), "loss": losses[-1].item()}
+    result["peak_mib"] = torch.cuda.max_memory_allocated() / 2**20 if device.type == "cuda" else None
+    backward()
+    result["update_ms"] = timed(update, steps, device)
+    optimizer.zero_grad()
+    if contender != "torch fused" and (optimizer.backends != {device.type} or optimizer.skipped_steps):
+        raise SystemExit(f"opforge ran on {optimizer.backends} and skipped {optimizer.skipped_steps} steps")
+    if not result["loss"] < losses[0].item():
+        raise SystemExit(f"{contender} did not lower the loss: {losses[0].item()} became {result['loss']}")
+    return result
+
+
+def measure(size: Size, workload: Workload, device: torch.device, rounds: int, steps: int) -> list[dict[str, Any]]:
+    model = build_model(size, workload, device)
+    weights = {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}
+    tokens = torch.randint(model.config.vocab_size, (workload.batch, workload.length), device=device)
+    contenders = ["torch fused", "opforge", *["opforge, bf16 + masters"] * workload.bf16_masters]
+    samples: dict[str, list[dict[str, Any]]] = {contender: [] for contender in contenders}
+    for turn in range(rounds):
+        for contender in reversed(contenders) if turn % 2 else contenders:
+            samples[contender].append(run_round(contender, model, weights, tokens, steps))
+    return [
+        {
+            "workload": f"{workload.name}, {workload.batch} x {workload.length}",
+            "optimizer": contender,
+            **{key: runs[0][key] and statistics.median(run[key] for run in runs) for key in runs[0]},
+            "step_ms_by_round": [run["step_ms"] for run in runs],
+        }
+        for contender, runs in samples.items()
+    ]
+
+
+def print_rows(rows: list[dict[str, Any]]) -> None:
+    print(f"\n{rows[0]['workload']:28}{'step ms':>8}{'range':>15}{'speedup':>9}{'update ms':>11}{'peak MiB':>10}  loss")
+    for row in rows:
+        spread = f"{min(row['step_ms_by_round']):.1f}-{max(row['step_ms_by_round']):.1f}"
+        peak = "-" if row["peak_mib"] is None else f"{row['peak_mib']:.0f}"
+        print(
+            f"  {row['optimizer']:26}{row['step_ms']:8.2f}{spread:>15}{rows[0]['step_ms'] / row['step_ms']:9.3f}"
+            f"{row['update_ms']:11.2f}{peak:>10}  {row['loss']:.4f}",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--size", choices=SIZES, help="full on a GPU and tiny on a CPU, unless given")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=8, help="timed in each round")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="saves the results, with the hardware")
+    options = parser.parse_args()
+    if min(options.rounds, options.steps) < 1:
+        parser.error("--rounds and --steps must be at least 1")
+    device, on_gpu = torch.device(options.device), options.device == "cuda"
+    size = SIZES[options.size or ("full" if on_gpu else "tiny")]
+
+    hardware = {
+        "gpu": torch.cuda.get_device_name() if on_gpu else None,
+        "cpu": cpuinfo.get_cpu_info().get("brand_raw", platform.machine()),
+        "threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+    }
+    print(", ".join(f"{key}: {value}" for key, value in hardware.items() if value))
+    print(f"Medians of {options.rounds} rounds of {options.steps} steps. 'update' is clipping and AdamW alone.")
+    results = []
+    for workload in size.workloads:
+        rows = measure(size, workload, device, options.rounds, options.steps)
+        print_rows(rows)
+        results += rows
+        if options.json:
+            report = {"hardware": hardware, "rounds": options.rounds, "steps": options.steps, "results": results}
+            options.json.write_text(json.dumps(report, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()
