@@ -16,7 +16,7 @@ TRAINING_IMAGES = 1400
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=60)
     steps = parser.parse_args().steps
 
     torch.manual_seed(0)
@@ -28,7 +28,7 @@ def main() -> None:
         *(nn.Conv2d(16, 32, 3, stride=2, padding=1, bias=False), nn.BatchNorm2d(32), nn.ReLU()),
         *(nn.Flatten(), nn.Linear(32 * 4 * 4, 10)),
     )
-    optimizer = FusedLARS(model.named_parameters(), lr=4.0, lars_coeff=0.01, exclude_from_weight_decay=["bias"])
+    optimizer = FusedLARS(model.named_parameters(), lr=2.0, lars_coeff=0.01, exclude_from_weight_decay=["bias"])
     schedule = torch.optim.lr_scheduler.PolynomialLR(optimizer, steps, power=2)
     for _ in range(steps):
         optimizer.zero_grad()

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
+from operator import is_
 from typing import Any, ClassVar, Unpack, overload
 
 import torch
@@ -262,7 +263,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             wanted.append((param.device, variant, is_dense(param)))
         kernels.require((device, variant) for device, variant, _ in wanted)
         for device, variant, dense in set(wanted):
-            served.add(device.type if dense and kernels.native(device, variant) else "foreach")
+            served.add(kernels.serving(device, variant) if dense else "foreach")
         return served
 
     def _request(self, layouts: list[Layout]) -> Request:
@@ -272,7 +273,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             params += group["params"]
         sizes = [len(group["params"]) for group in groups]
         grads = [param.grad for param in params]
-        states = list(map(self.state.get, params))
+        # A tensor's hash is Python code, so look-ups are avoided where the state is in the parameters' order.
+        in_order = len(self.state) == len(params) and all(map(is_, self.state, params))
+        states: list[Any] = list(self.state.values() if in_order else map(self.state.get, params))
         starts: list[int] = []
 
         def parameter_at(position: int) -> Parameter:
@@ -281,14 +284,19 @@ class FusedOptimizer(torch.optim.Optimizer):
             group = bisect_right(starts, position) - 1
             return self._parameter(groups, layouts, group, position - starts[group], position)
 
+        checked: dict[int, Operands] = {}
+
         def operands(position: int) -> Operands:
+            # Once a step: a redistribution is a collective, and only some ranks may go on to plan again.
+            if position in checked:
+                return checked[position]
             parameter = parameter_at(position)
             grad, rows, transient = parameter.checked_grad(grads[position], self._TAKES_SPARSE)
             if rows is not None:
                 self._check_rows(parameter, rows)
             state = states[position] = self.state[parameter.tensor]
             self._complete_state(parameter, state)
-            return parameter.operands(state, grad, rows, transient)
+            return checked.setdefault(position, parameter.operands(state, grad, rows, transient))
 
         def idle_operands(position: int) -> Operands | None:
             return parameter_at(position).idle_operands(states[position]) if states[position] else None

@@ -3,9 +3,10 @@
 
 static inline Floats widen_bfloat_bits(Bits bits) { return from_bits(bits << 16); }
 
-// To nearest, ties to even. A NaN is replaced, as rounding could carry its payload into infinity.
-static inline Bits narrow_to_bfloat_bits(Floats value) {
+// To nearest, ties to even, in the upper half. A NaN is replaced, as rounding could carry it into infinity.
+static inline Bits round_to_upper_half(Floats value) {
     Bits bits = to_bits(value);
-    Bits rounded = (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
-    return OPFORGE_IS_NUMBER(value) ? rounded : Bits() + 0x7fc0u;
+    return OPFORGE_IS_NUMBER(value) ? bits + 0x7fffu + ((bits >> 16) & 1u) : Bits() + 0x7fc00000u;
 }
+
+static inline Bits narrow_to_bfloat_bits(Floats value) { return round_to_upper_half(value) >> 16; }

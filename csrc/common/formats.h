@@ -18,6 +18,9 @@ static inline Floats round_with_noise(F16, Floats value, Bits noise) {
     return OPFORGE_IS_NUMBER(value) ? from_bits(to_bits(rounded) | sign_bit) : value;
 }
 
+// For a value that the format holds exactly. A backend may overload it with something cheaper.
+template <class Format> static inline Halves narrow_exact(Format format, Floats value) { return narrow(format, value); }
+
 // Stored is one element in memory, and Raw is a lane or vector of them.
 template <class Format> struct Storage {
     typedef u16 Stored;
@@ -28,7 +31,7 @@ template <class Format> struct Storage {
     template <class To> static To decode(Raw raw) { return convert<To>(widen(Format(), raw)); }
     template <class From> static Raw encode(From value) { return narrow(Format(), convert<Floats>(value)); }
     template <class From> static Raw encode(From value, Bits noise) {
-        return narrow(Format(), round_with_noise(Format(), convert<Floats>(value), noise));
+        return narrow_exact(Format(), round_with_noise(Format(), convert<Floats>(value), noise));
     }
 };
 

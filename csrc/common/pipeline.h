@@ -81,13 +81,17 @@ template <class F> struct Pipeline {
         return out;
     }
 
-    static Packet<F> update(Prepared<F> c, Packet<F> in, Number grad, Number row_mean_square, Bits index) {
+    static Element<Number> apply(Prepared<F> c, Packet<F> in, Number grad, Number row_mean_square) {
         Element<Number> e = open(c, in, grad);
         e.row_mean_square = row_mean_square;
 #if OPFORGE_NEEDS_NORMS
         if (!MEASURE_STORES_STATE) e = Rule::advance(c.rule, e);
 #endif
-        return close(c, Rule::update(c.rule, e), index);
+        return Rule::update(c.rule, e);
+    }
+
+    static Packet<F> update(Prepared<F> c, Packet<F> in, Number grad, Number row_mean_square, Bits index) {
+        return close(c, apply(c, in, grad, row_mean_square), index);
     }
 
 #if OPFORGE_NEEDS_NORMS

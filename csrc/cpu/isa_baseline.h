@@ -6,14 +6,14 @@ static inline Floats square_root(Floats value) {
     return value;
 }
 
-static inline Bits zero_extend(Halves raw) { return convert<Bits>(raw); }
-static inline Halves low_halves(Bits bits) { return convert<Halves>(bits); }
+static inline Bits as_upper_halves(Halves raw) { return convert<Bits>(raw) << 16; }
+static inline Halves upper_halves(Bits bits) { return convert<Halves>(bits >> 16); }
 
 enum : u32 { EXPONENT_BIAS_GAP = (127u - 15u) << 23, FLOAT_INFINITY = 0x7f800000u, HALF_INFINITY = 0x7c00u };
 
 // A float16 subnormal counts units of 2^-24, which is also the last bit of a float in [0.5, 1).
 static inline Floats widen(F16, Halves raw) {
-    Bits bits = zero_extend(raw), magnitude = bits & 0x7fffu;
+    Bits bits = convert<Bits>(raw), magnitude = bits & 0x7fffu;
     Bits subnormal = to_bits(from_bits(magnitude + 0x3f000000u) - 0.5f);
     Bits normal = (magnitude << 13) + u32(EXPONENT_BIAS_GAP);
     Bits special = (magnitude << 13) | u32(FLOAT_INFINITY);
@@ -27,5 +27,5 @@ static inline Halves narrow(F16, Floats value) {
     Bits normal = (magnitude - u32(EXPONENT_BIAS_GAP) + 0xfffu + ((magnitude >> 13) & 1u)) >> 13;
     Bits result = magnitude < 0x38800000u ? subnormal : (normal < infinity ? normal : infinity);
     result = magnitude > u32(FLOAT_INFINITY) ? infinity + 0x200u : result;
-    return low_halves(result | ((to_bits(value) >> 16) & 0x8000u));
+    return convert<Halves>(result | ((to_bits(value) >> 16) & 0x8000u));
 }

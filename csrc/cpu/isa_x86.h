@@ -7,17 +7,37 @@
     return result
 
 static inline Floats square_root(Floats value) { OPFORGE_INSTRUCTION("vsqrtps", Floats, value); }
-static inline Bits zero_extend(Halves raw) { OPFORGE_INSTRUCTION("vpmovzxwd", Bits, raw); }
 static inline Floats widen(F16, Halves raw) { OPFORGE_INSTRUCTION("vcvtph2ps", Floats, raw); }
 static inline Halves narrow(F16, Floats value) { OPFORGE_INSTRUCTION("vcvtps2ph $0,", Halves, value); }
 
-// Each lane must be below 65,536.
-static inline Halves low_halves(Bits bits) {
 #if defined(OPFORGE_ISA_AVX512)
-    OPFORGE_INSTRUCTION("vpmovdw", Halves, bits);
-#else
-    Halves result;
-    __asm__("vextracti128 $1, %1, %0\n\tvpackusdw %0, %x1, %0" : "=&x"(result) : "x"(bits));
+
+// Each is one permutation of 16-bit words.
+static inline Bits as_upper_halves(Halves raw) {
+    const Bits sources = Bits{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
+    Bits result;
+    __asm__("vpermw %g1, %2, %0%{%3%}%{z%}" : "=v"(result) : "v"(raw), "v"(sources), "Yk"(0xaaaaaaaau));
     return result;
-#endif
 }
+
+static inline Halves upper_halves(Bits bits) {
+    const Halves sources = {1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+    Halves result;
+    __asm__("vpermw %1, %g2, %g0" : "=v"(result) : "v"(bits), "v"(sources));
+    return result;
+}
+
+#else
+
+static inline Bits zero_extend(Halves raw) { OPFORGE_INSTRUCTION("vpmovzxwd", Bits, raw); }
+static inline Bits as_upper_halves(Halves raw) { return zero_extend(raw) << 16; }
+
+// Gathers the bytes within each 128-bit lane, then joins the lanes.
+static inline Halves upper_halves(Bits bits) {
+    const Bits sources = {0x07060302, 0x0f0e0b0a, 0, 0, 0x07060302, 0x0f0e0b0a, 0, 0};
+    Halves result;
+    __asm__("vpshufb %2, %1, %t0\n\tvpermq $8, %t0, %t0" : "=x"(result) : "x"(bits), "x"(sources));
+    return result;
+}
+
+#endif

@@ -57,6 +57,21 @@ template <class Number> static inline double sum_lanes(Number value) {
     return sum;
 }
 
+enum { PREFETCH_BYTES = 1024 };
+
+// The address may lie past the tensor's end, which a prefetch ignores.
+template <class S> __attribute__((always_inline)) static inline void prefetch(const void* base, i64 at) {
+    __builtin_prefetch(reinterpret_cast<const void*>(u64(base) + at * sizeof(typename S::Stored)));
+}
+
+template <class F> __attribute__((always_inline)) static inline void prefetch_packet(const Tensor& t, const void* grad, i64 at) {
+    prefetch<typename F::Param>(t.param, at);
+    prefetch<typename F::Grad>(grad, at);
+    if (F::MASTER) prefetch<Storage<F32>>(t.master, at);
+    OPFORGE_UNROLL
+    for (int slot = 0; slot < F::FULL_SLOTS; ++slot) prefetch<typename F::State>(t.state[slot], at);
+}
+
 // Everything but the gradient and any row state.
 template <class F, class Span> static inline Packet<F> load_packet(const Tensor& t, i64 at, Span span) {
     Packet<F> packet = {};

@@ -42,5 +42,6 @@ static inline Doubles square_root(Doubles value) {
 
 #include "../common/bfloat.h"
 
-static inline Floats widen(BF16, Halves raw) { return widen_bfloat_bits(zero_extend(raw)); }
-static inline Halves narrow(BF16, Floats value) { return low_halves(narrow_to_bfloat_bits(value)); }
+static inline Floats widen(BF16, Halves raw) { return from_bits(as_upper_halves(raw)); }
+static inline Halves narrow(BF16, Floats value) { return upper_halves(round_to_upper_half(value)); }
+static inline Halves narrow_exact(BF16, Floats value) { return upper_halves(to_bits(value)); }

@@ -129,16 +129,16 @@ def _reach(tensor: Tensor) -> int:
 def sharing_memory(everything: Sequence[Operands]) -> set[int]:
     """The positions whose written tensors may overlap another's. Updated together, they would race."""
     shared: set[int] = set()
-    last_device, last_end, last_position = None, 0, -1
-    for device, begin, end, position in sorted(_extents(everything)):
-        if device == last_device and begin < last_end:
+    last_space, last_end, last_position = None, 0, -1
+    for space, begin, end, position in sorted(_extents(everything)):
+        if space == last_space and begin < last_end:
             shared.update((position, last_position))
-        if device != last_device or end > last_end:
-            last_device, last_end, last_position = device, end, position
+        if space != last_space or end > last_end:
+            last_space, last_end, last_position = space, end, position
     return shared
 
 
-def _extents(everything: Sequence[Operands]) -> Iterator[tuple[int, int, int, int]]:
+def _extents(everything: Sequence[Operands]) -> Iterator[tuple[tuple[int, int], int, int, int]]:
     for operands in everything:
         device = operands.param.get_device()
         for tensor in operands.written:
@@ -146,7 +146,9 @@ def _extents(everything: Sequence[Operands]) -> Iterator[tuple[int, int, int, in
                 begin = tensor.data_ptr()
                 if not tensor.is_contiguous():
                     size = _reach(tensor) - int(tensor.storage_offset()) * tensor.element_size()
-                yield device, begin, begin + size, operands.position
+                # On MPS an address is a buffer's handle plus an offset, and compares only within one buffer.
+                space = (device, tensor.untyped_storage().data_ptr() if tensor.is_mps else 0)
+                yield space, begin, begin + size, operands.position
 
 
 def check_slots(label: str, param: Tensor, slots: Mapping[str, Any], row_state: bool = False) -> None:

@@ -42,6 +42,6 @@ def test_adam_moves_16_bytes_at_a_time_and_keeps_nothing_in_local_memory():
     updates = [kernel for kernel in ptx.split(".entry ") if re.match(r"\w+_update\(", kernel)]
     assert len(updates) == 2
     for kernel in updates:
-        assert re.search(r"ld\.global\S*\.v4\.[bu]32", kernel)
-        assert re.search(r"st\.global\S*\.v4\.[bu]32", kernel)
+        assert re.search(r"ld\.global\S*\.v4\.[bfu]32", kernel)
+        assert re.search(r"st\.global\S*\.v4\.[bfu]32", kernel)
         assert ".local" not in kernel

@@ -1,6 +1,7 @@
 """What is particular to CUDA: streams, graphs, syncs, launch counts and very large tensors."""
 
 import contextlib
+import gc
 import threading
 
 import pytest
@@ -213,8 +214,14 @@ def test_temporary_memory_is_bounded(case, gpu, options):
 
 
 @native_only
-@pytest.mark.parametrize("offset", [0, 1], ids=["aligned", "unaligned"])
-def test_more_than_2_to_the_32_elements(gpu, offset):
+def test_more_than_2_to_the_32_elements(gpu):
+    for offset in (0, 1):  # in one test, so that two workers do not need the memory at once
+        step_a_huge_tensor(gpu, offset)
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def step_a_huge_tensor(gpu, offset):
     size = 2**32 + 4099
     if torch.cuda.mem_get_info()[0] < 9 * size:
         pytest.skip("needs 39 GB of GPU memory")
@@ -233,8 +240,6 @@ def test_more_than_2_to_the_32_elements(gpu, offset):
     assert_same_bits(huge[places], small[:-1])
     huge.data[places] = small.data[-1]
     assert all(bool((part == small[-1]).all()) for part in huge.split(2**28))
-    del huge, optimizer
-    torch.cuda.empty_cache()
 
 
 @native_only

@@ -28,7 +28,7 @@ class Functions:
         device = home_device(builder)
         wanted = [(device, variant) for variant in builder.plain_variants()]
         self._kernels.require(wanted)
-        self.backends = {device.type if self._kernels.native(*pair) else "foreach" for pair in wanted}
+        self.backends = {self._kernels.serving(*pair) for pair in wanted}
         """What served the last call; before the first, what `load()` found."""
         self._planners: OrderedDict[tuple[int, int], Planner] = OrderedDict()
         self._lock = threading.Lock()
