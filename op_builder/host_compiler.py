@@ -74,7 +74,7 @@ def why_function_is_missing(name: str, libraries: Sequence[str], folders: Sequen
         raise ValueError(f"{name!r} is not the name of a C function. Use letters, digits and underscores.")
     source = f'extern "C" char {name}();\nint main() {{ return {name}(); }}\n'
     flags = ["-fno-builtin", *(f"-L{os.path.abspath(folder)}" for folder in folders)]
-    flags += [*shlex.split(switches.text("LDFLAGS") or ""), *(f"-l{library}" for library in libraries)]
+    flags += [f"-l{library}" for library in libraries]
     try:
         return why_probe_fails(source, flags)
     except IncompatibleError as error:
@@ -100,10 +100,11 @@ def open_library(binary: Path, kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.
     try:
         return kind(str(binary))
     except OSError as error:
-        raise LoadError(
-            f"the system refused the library ({error})",
-            "Check that CXX builds for this machine, and that OPFORGE_CACHE_DIR is not mounted noexec.",
-        ) from error
+        if "symbol" in str(error):
+            remedy = "Add the source or the library that defines the symbol."
+        else:
+            remedy = "Check that CXX builds for this machine, and that OPFORGE_CACHE_DIR is not mounted noexec."
+        raise LoadError(f"the system refused the library ({error})", remedy) from error
 
 
 class HostToolchain(Toolchain):

@@ -77,6 +77,9 @@ class OptimizerBuilder(OpBuilder):
     def _load_native(self, verbose: bool) -> Any:
         return pkgutil.resolve_name(self.absolute_name())(self, verbose)
 
+    def _require_own_consent(self) -> None:
+        """Builders of one rule share their kernels, so none of them can veto a build."""
+
     def _has_fallback(self) -> bool:
         return self.RULE.fallback is not None
 

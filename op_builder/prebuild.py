@@ -82,7 +82,7 @@ def prebuild(folder: Path) -> None:
     gpu_targets = architectures.requested() if wanted else []
     units = {builder: units_of(builder, cpu_isa.platform_isas(), gpu_targets) for builder in wanted}
     required = {unit.entry_name() for builder, named in wanted.items() if named for unit in units[builder]}
-    fresh = Path(tempfile.mkdtemp(prefix="opforge-prebuild-"))  # after a failure it stays, for the log
+    fresh = Path(tempfile.mkdtemp(prefix="opforge-prebuild-"))  # it stays if it holds a failure's log
 
     def build(unit: Unit) -> str:
         unit.check()
@@ -96,6 +96,8 @@ def prebuild(folder: Path) -> None:
         if not isinstance(outcome, BuildError):
             _notice(f"prebuilt {unit.op} for {unit.target}")
         elif unit.entry_name() in required:
+            if outcome.log is None:
+                shutil.rmtree(fresh, ignore_errors=True)
             raise outcome
         else:
             outcome.log = None

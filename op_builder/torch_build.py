@@ -49,7 +49,9 @@ def _standard_of(folder: Path) -> int:
     config = folder / "share/cmake/Torch/TorchConfig.cmake"
     if config.is_file() and (match := re.search(r"CXX_STANDARD\s+(\d+)", config.read_text())):
         return int(match[1])
-    return 20 if import_torch().__version__ >= "2.12" else 17
+    from packaging.version import Version
+
+    return 20 if Version(import_torch().__version__).release >= (2, 12) else 17
 
 
 def with_standard(flags: Sequence[str]) -> list[str]:

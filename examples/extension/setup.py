@@ -1,4 +1,7 @@
-"""Builds the op at install time: `pip install --no-build-isolation .` where torch and opforge are installed."""
+"""Builds the op at install time: `pip install --no-build-isolation .` where torch and opforge are installed.
+
+The sources are not installed, so after a torch upgrade this op falls back until it is reinstalled.
+"""
 
 import sys
 from pathlib import Path

@@ -95,7 +95,7 @@ time.sleep(200)
 def test_an_interrupt_stops_the_compiler_and_leaves_nothing(compiler, cache):
     compiler.stall()
     retries = """
-import signal, sys
+import signal, sys, time
 signal.signal(signal.SIGINT, signal.default_int_handler)
 AnswerBuilder.fallback = lambda self: sys.exit("an interrupt is no reason to fall back")
 try:
@@ -103,7 +103,7 @@ try:
 except KeyboardInterrupt:
     print("interrupted", flush=True)
 while os.path.exists(os.environ["HOLD"]):
-    os.sched_yield()
+    time.sleep(0.02)
 print(AnswerBuilder().load().answer())
 """
     hold = write(compiler.path.with_name("hold"), "")

@@ -224,6 +224,12 @@ def test_without_openmp_the_verdict_is_what_load_does(tmp_path, cache, monkeypat
         needy.load()
 
 
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang")
+def test_clang_builds_an_extension(tmp_path, cache, monkeypatch):
+    monkeypatch.setenv("CXX", "clang++")
+    assert extension_of(write(tmp_path / "op.cpp", module_source("__clang__")), base=CPUOpBuilder).load().answer() == 1
+
+
 def test_without_python_headers_the_verdict_is_what_load_does(tmp_path, cache, monkeypatch):
     monkeypatch.setattr(torch_build, "python_headers", lambda: tmp_path / "absent")
     builder = extension_of(write(tmp_path / "op.cpp", module_source(1)))
