@@ -10,6 +10,8 @@ from .runtime.hyperparameters import Settings, learning_rate
 
 Group = dict[str, Any]
 
+_UNCOMPARED = ("params", "lr", "initial_lr")
+
 
 class Layout(NamedTuple):
     """What a launch plan assumes of a group."""
@@ -50,15 +52,13 @@ class GroupReader:
 
 
 def _snapshot(group: Group) -> Group | None:
-    """None if the group holds a tensor, whose value can change unseen."""
-    snapshot = {}
+    """None if a hyperparameter is a tensor, whose value can change unseen."""
+    snapshot = dict(group)
     for key, value in group.items():
-        if key not in ("params", "lr"):
-            items = value if isinstance(value, (list, tuple)) else (value,)
-            if not key.endswith("_lr") and any(isinstance(item, Tensor) for item in items):
+        if key not in _UNCOMPARED:
+            if any(isinstance(item, Tensor) for item in (value if isinstance(value, (list, tuple)) else (value,))):
                 return None
-            value = list(value) if isinstance(value, list) else value
-        snapshot[key] = value
+            snapshot[key] = list(value) if isinstance(value, list) else value
     return snapshot
 
 
@@ -69,6 +69,8 @@ def _refresh(reading: _Reading, group: Group) -> _Reading | None:
     # Dictionaries compare identical values without looking inside; tensors must not be compared.
     lr = snapshot["lr"] = group["lr"]
     snapshot["params"] = group["params"]
+    if "initial_lr" in group:
+        snapshot["initial_lr"] = group["initial_lr"]
     try:
         if snapshot != group:
             return None

@@ -24,7 +24,7 @@ class SparseAdam(FusedOptimizer):
         p *= 1 - lr*wd;  p -= lr * (sqrt(c2)/c1) * m / (sqrt(v) + eps)
 
     A row id outside the table raises IndexError, which costs a GPU one sync for each sparse gradient.
-    With `check_indices=False` a GPU step does not sync, and ignores such rows.
+    With `check_indices=False` a native GPU step does not sync, and ignores such rows.
     """
 
     BUILDER = SparseAdamBuilder

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..op_builder.variants import Variant
 from .groups import Layout
 from .runtime import sharding
-from .runtime.cuda import is_capturing
+from .runtime.cuda import require_warm_up
 from .runtime.fallback.rounding import key_of
 from .runtime.hyperparameters import number
 from .runtime.operands import FORMAT_OF, Operands, check_dtype, check_tensor, make_variant
@@ -81,11 +81,7 @@ class Parameter:
         missing = [name for name in self.expected_dtypes() if state.get(name) is None]
         if not missing and self._is_step(step):
             return
-        if is_capturing():
-            raise RuntimeError(
-                f"{self.label} has no optimizer state yet, and a CUDA graph would reset it at every replay. "
-                "Run one step with its gradient before capturing."
-            )
+        require_warm_up(f"{self.label} has no optimizer state yet")
         with torch.inference_mode(False), torch.no_grad():
             created = {} if self._is_step(step) else {"step": self.new_step(0 if step is None else step)}
             state |= created | {name: self.new_state(name, fills.get(name, 0.0)) for name in missing}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import sharding
+from .cuda import require_warm_up
 from .hyperparameters import to_wide, wide_dtype
 from .launch import Launch
 
@@ -38,6 +39,7 @@ class GradientGuard:
             return {}
         home = launches[0].device
         if home not in self._records:
+            require_warm_up("the optimizer has not stepped yet")
             with torch.inference_mode(False):
                 self._records[home] = torch.zeros(2, dtype=wide_dtype(home), device=home)
         if not max_norm and grad_scale is None and found_inf is None:

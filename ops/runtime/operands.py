@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -42,6 +42,9 @@ class Operands:
     @property
     def written(self) -> list[Tensor]:
         return [self.param, *self.state.values()]
+
+    def with_tensors(self, param: Tensor, grad: Tensor | None, state: dict[str, Tensor]) -> "Operands":
+        return replace(self, param=param, grad=grad, state=state)
 
     def is_addressable(self) -> bool:
         """Whether a kernel can walk all the tensors with one index."""

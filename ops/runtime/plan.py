@@ -10,16 +10,19 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from . import sharding
 from .cuda import is_capturing
-from .describe import UNDESCRIBABLE, reader
+from .describe import UNDESCRIBABLE, describe_in_python, reader
 from .kernels import Kernels
 from .launch import Launch
 from .operands import Operands
 from .routing import Route, route
 from .table import TableLaunch
+
+_NOTHING = torch.empty(0, device="cpu")
 
 
 @dataclass(slots=True)
@@ -39,22 +42,29 @@ class Request:
 
 
 class _Resident:
-    """A launch table, and what it assumes of its tensors."""
+    """A route that has been checked, and what it assumes of its tensors. It holds none of them."""
 
-    def __init__(self, launch: TableLaunch, members: Sequence[Operands], request: Request) -> None:
-        self.launch = launch
-        self._describe = reader()
-        self._state_getters = [itemgetter(name) for name in members[0].state]
-        self._holds_all = launch.positions == list(range(len(request.params)))
-        self._sharded = any(map(sharding.is_dtensor, self._pick(request.params)))
-        self._placements = list(map(sharding.placement_of, self._written(request))) if self._sharded else None
-        self._description = self._describe([tensor for column in _columns(members) for tensor in column])
+    def __init__(self, checked: Route, launch: Launch, request: Request) -> None:
+        members = checked.members
+        self.positions = launch.positions
+        self._rule, self._native = launch.rule, checked.native
+        keeps_table = checked.native is not None and checked.native[0].KEEPS_TABLES
+        self.table = launch if keeps_table and isinstance(launch, TableLaunch) else None
+        self._blanks = [] if self.table else [member.with_tensors(_NOTHING, None, {}) for member in members]
+        # Beside other launches, the compiled reader would save too little to be worth a build.
+        self._describe = reader() if self.table else describe_in_python
+        self._state_names = list(members[0].state)
+        self._holds_all = self.positions == list(range(len(request.params)))
+        sharded = any(map(sharding.is_dtensor, self._pick(request.params)))
+        self._placements = list(map(sharding.placement_of, self._written(request))) if sharded else None
+        columns = zip(*(member.written for member in members), strict=True)
+        self._description = self._describe([tensor for column in columns for tensor in column])
         # A member without a gradient is expected to get one like its parameter.
         stand_ins = [member.param if member.grad is None else member.grad for member in members]
         self._grad_layouts = self._describe(stand_ins)[1]
 
-    def rebind(self, request: Request) -> bool:
-        """Points the table at this step's gradients; False if anything else has changed."""
+    def launches(self, request: Request) -> list[Launch] | None:
+        """For this step's gradients; None if anything else has changed."""
         try:
             written, grads = self._written(request), self._pick(request.grads)
             if self._placements is not None:
@@ -62,30 +72,33 @@ class _Resident:
                     grad is not None and sharding.placement_of(grad) != placement
                     for grad, placement in zip(grads, self._placements, strict=False)
                 ):
-                    return False
+                    return None
                 written, grads = list(map(sharding.local, written)), list(map(sharding.local, grads))
             if self._describe(written) != self._description:
-                return False
+                return None
             addresses, layouts = self._describe(grads)
         except (KeyError, *UNDESCRIBABLE):
-            return False
+            return None
         if layouts != self._grad_layouts and not _agree_where_present(layouts, self._grad_layouts):
-            return False
-        self.launch.bind_grads(addresses)
-        return True
+            return None
+        if self.table is not None:
+            self.table.bind_grads(addresses)
+            return [self.table]
+        members = []
+        for index, (blank, grad) in enumerate(zip(self._blanks, grads, strict=True)):
+            if grad is not None:
+                param, *state = written[index :: len(grads)]
+                members.append(blank.with_tensors(param, grad, dict(zip(self._state_names, state, strict=True))))
+        return [Route(self._native, members).launch(self._rule)] if members else []
 
     def _pick(self, values: list[Any]) -> list[Any]:
-        return values if self._holds_all else [values[position] for position in self.launch.positions]
+        return values if self._holds_all else [values[position] for position in self.positions]
 
     def _written(self, request: Request) -> list[Any]:
         written, states = list(self._pick(request.params)), self._pick(request.states)
-        for getter in self._state_getters:
-            written += map(getter, states)
+        for name in self._state_names:
+            written += map(itemgetter(name), states)
         return written
-
-
-def _columns(members: Sequence[Operands]) -> "zip[tuple[Tensor, ...]]":
-    return zip(*(member.written for member in members), strict=True)
 
 
 def _agree_where_present(layouts: "array[int]", expected: "array[int]") -> bool:
@@ -93,7 +106,7 @@ def _agree_where_present(layouts: "array[int]", expected: "array[int]") -> bool:
 
 
 class Planner:
-    """Turns requests into launches. Dense native tensors reside in tables; the rest are routed at each step."""
+    """Turns requests into launches. Dense tensors reside in the plan; the rest are routed at each step."""
 
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
@@ -104,8 +117,7 @@ class Planner:
 
     def launches(self, request: Request) -> list[Launch]:
         if is_capturing():
-            # The graph writes a table of its own at every replay, and the eager plan stays as it is.
-            return self._visit(self._route(request, range(len(request.params))))
+            return self._capture(request)
         launches = self._reuse(request)
         return self._replan(request) if launches is None else launches
 
@@ -115,10 +127,25 @@ class Planner:
     def _visit(self, routes: Sequence[Route]) -> list[Launch]:
         return [each.launch(self._rule) for each in routes]
 
+    def _capture(self, request: Request) -> list[Launch]:
+        """The graph writes a table of its own at every replay, and the eager plan stays as it is."""
+        routes = self._route(request, range(len(request.params)))
+        for first in (each.members[0] for each in routes):
+            if not first.param.is_cuda:
+                raise ValueError(
+                    f"parameter {first.position} is on {first.param.device}, where a CUDA graph cannot update it. "
+                    "Give it an optimizer of its own, outside the graph."
+                )
+        return self._visit(routes)
+
     def _reuse(self, request: Request) -> list[Launch] | None:
-        if request.structure != self._structure or not all(each.rebind(request) for each in self._residents):
+        if request.structure != self._structure:
             return None
-        launches: list[Launch] = [resident.launch for resident in self._residents]
+        launches: list[Launch] = []
+        for resident in self._residents:
+            if (own := resident.launches(request)) is None:
+                return None
+            launches += own
         if not self._visitors:
             return launches
         routes = self._route(request, self._visitors)
@@ -131,19 +158,18 @@ class Planner:
             request.idle_operands(position) if grad is None else request.operands(position)
             for position, grad in enumerate(request.grads)
         )
+        # Residents first, as in later steps: sums across launches must not depend on when the plan was made.
         routes = route(self.kernels, [operands for operands in candidates if operands is not None])
+        routes.sort(key=lambda each: not _can_reside(each))
         launches = self._visit(routes)
         self._residents = [
-            _Resident(launch, each.members, request)
-            for each, launch in zip(routes, launches, strict=True)
-            if _can_reside(each) and isinstance(launch, TableLaunch)
+            _Resident(each, launch, request) for each, launch in zip(routes, launches, strict=True) if _can_reside(each)
         ]
-        resident = {position for each in self._residents for position in each.launch.positions}
+        resident = {position for each in self._residents for position in each.positions}
         self._visitors = [position for position in range(len(request.params)) if position not in resident]
         self._structure = request.structure
         return launches
 
 
 def _can_reside(each: Route) -> bool:
-    first = each.members[0]
-    return each.native is not None and each.native[0].KEEPS_TABLES and first.rows is None and not first.transient
+    return each.members[0].rows is None and not each.members[0].transient

@@ -132,6 +132,24 @@ def test_a_capture_that_would_freeze_something_is_refused(gpu, warm, lr, named):
         optimizer.step()
 
 
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_capture_that_would_leave_out_cpu_parameters_is_refused(gpu):
+    optimizer = ADAMW.make(make_params(SHAPES, gpu) + make_params(SHAPES, BACKENDS[0]))
+    run_steps(optimizer, 1)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ValueError, match="parameter 3 is on cpu"):
+        optimizer.step()
+
+
+def test_a_resumed_scheduler_with_a_tensor_lr_does_not_sync(gpu):
+    optimizer = ADAMW.make(make_params(SHAPES, gpu), lr=torch.tensor(0.1, device="cuda"))
+    torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    run_steps(optimizer, 1)
+    optimizer.load_state_dict(optimizer.state_dict())
+    with syncs_forbidden():
+        optimizer.step()
+    gpu.assert_ran(optimizer)
+
+
 @native_only
 def test_work_follows_the_current_stream_from_a_new_thread(gpu):
     (param,) = make_params([(5000,)], gpu)
