@@ -1,6 +1,7 @@
 """Fits a checkpoint to a live optimizer. Everything is checked and converted before anything is replaced."""
 
 import copy
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from . import options
 from .groups import Group
 from .runtime import sharding
+from .runtime.hyperparameters import number
 from .state import Parameter
 
 if TYPE_CHECKING:
@@ -18,8 +20,11 @@ if TYPE_CHECKING:
 FORMAT = 1
 """Format 1 carries no number. A later format puts its own in each group, as "opforge_format"."""
 
+_STEPPED_KEYS = {"step", "exp_avg", "exp_avg_sq", "momentum_buffer", "sum"}
+"""An entry with none of these has seen no step: wrappers such as SAM keep their own values there."""
 
-def fit(optimizer: "FusedOptimizer", checkpoint: Mapping[str, Any]) -> tuple[list[Group], dict[Tensor, Any]]:
+
+def fit(optimizer: "FusedOptimizer", checkpoint: Mapping[str, Any]) -> tuple[list[Group], dict[Any, Any]]:
     """The groups, still with the checkpoint's ids as their parameters, and the state by live parameter."""
     if not isinstance(checkpoint.get("state"), Mapping) or "param_groups" not in checkpoint:
         raise ValueError("this is not an optimizer checkpoint: it needs the keys 'state' and 'param_groups'")
@@ -37,8 +42,9 @@ def fit(optimizer: "FusedOptimizer", checkpoint: Mapping[str, Any]) -> tuple[lis
         entries += group_entries
 
     bound = [group | {"params": live["params"]} for group, live in zip(groups, optimizer.param_groups, strict=True)]
-    layouts = [optimizer._parse_group(group)[0] for group in bound]
-    state = {
+    layouts = optimizer._layouts(bound)
+    ids = {key for group in groups for key in group["params"]}
+    state = {key: value for key, value in checkpoint["state"].items() if key not in ids} | {
         parameter.tensor: _fit_state(parameter, entry, optimizer.state.get(parameter.tensor) or {})
         for parameter, entry in zip(optimizer._parameters(bound, layouts), entries, strict=True)
         if entry
@@ -54,7 +60,7 @@ def _fit_group(optimizer: "FusedOptimizer", live: Group, saved: Group, entries: 
     for entry in entries:
         for name in [name for name, value in entry.items() if value is None]:
             del entry[name]
-        if entry and group_step is not None:
+        if entry.keys() & _STEPPED_KEYS and group_step is not None:
             entry.setdefault("step", group_step)
     group = {key: value for key, value in live.items() if key != "params"}
     optimizer._translate_checkpoint(group, saved, entries)
@@ -69,6 +75,7 @@ def _fit_group(optimizer: "FusedOptimizer", live: Group, saved: Group, entries: 
         for param, entry in zip(live["params"], entries, strict=True)
     ):
         group["fp32_optimizer_states"] = True
+    number("the checkpoint's lr", group["lr"], low=-math.inf)
     # A tensor lr stays one, on its device, so that steps can still be captured.
     if isinstance(live["lr"], Tensor):
         group["lr"] = torch.as_tensor(group["lr"], dtype=live["lr"].dtype).to(live["lr"].device)
@@ -77,14 +84,22 @@ def _fit_group(optimizer: "FusedOptimizer", live: Group, saved: Group, entries: 
 
 def _fit_state(parameter: Parameter, entry: dict[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
     label = parameter.label
-    if missing := [name for name in ("step", *parameter.layout.state_names) if name not in entry]:
+    stepped = entry.keys() & _STEPPED_KEYS
+    if stepped and (missing := [name for name in ("step", *parameter.layout.state_names) if name not in entry]):
         raise ValueError(
             f"the checkpoint has no {missing[0]} for {label}, only {sorted(entry)}. "
             "Load it into the kind of optimizer that saved it."
         )
     expected = parameter.expected_dtypes()
+    # A momentum buffer may be left over from before momentum was turned off.
+    if foreign := sorted(stepped - {"step", "momentum_buffer", *expected}):
+        raise ValueError(
+            f"the checkpoint has {foreign[0]} for {label}, which this optimizer does not keep. "
+            "Load it into the kind of optimizer that saved it."
+        )
     state = {name: value for name, value in entry.items() if name != "master"}
-    state["step"] = parameter.new_step(entry["step"])
+    if stepped:
+        state["step"] = parameter.new_step(entry["step"])
     for name in expected.keys() & entry.keys():
         saved = entry[name]
         shape = parameter.tensor.shape[:1] if parameter.is_per_row(name) else parameter.tensor.shape
@@ -119,5 +134,5 @@ def _same_memory(saved: Tensor, live: Any) -> bool:
 def count_unnumbered(entries: list[dict[str, Any]]) -> None:
     """For rules that others save without a step count: state that exists has seen at least one step."""
     for entry in entries:
-        if entry:
+        if entry.keys() & _STEPPED_KEYS:
             entry.setdefault("step", 1)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Unpack, overload
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
 from ..op_builder import OptimizerBuilder
@@ -18,7 +19,7 @@ from .options import SharedOptions
 from .runtime import sharding, zero
 from .runtime.fallback.batches import cut
 from .runtime.fallback.launch import GPU_BATCH_BYTES
-from .runtime.fallback.rounding import key_of, param_of_master
+from .runtime.fallback.rounding import param_of_master
 from .runtime.guard import GradientGuard
 from .runtime.hyperparameters import Settings, make_settings, number
 from .runtime.kernels import Kernels
@@ -145,27 +146,29 @@ class FusedOptimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def init_from_master(self) -> None:
         """Rewrites the parameters from their masters, with the very bits that the last step stored."""
-        layouts = [self._parse_group(group)[0] for group in self.param_groups]
-        restorable = [
-            (parameter, parameter.operands(self.state[parameter.tensor], None))
-            for parameter in self._parameters(self.param_groups, layouts)
-            if "master" in parameter.expected_dtypes() and "master" in self.state.get(parameter.tensor, ())
-        ]
+        layouts = self._layouts(self.param_groups)
         if not any(layout.storage.master_weights for layout in layouts):
             raise ValueError("there are no masters to start from. Construct the optimizer with master_weights=True.")
-        for parameter, operands in restorable:
-            key, stochastic = key_of(parameter.layout.storage.seed), operands.variant.stochastic
+        restorable = []
+        for parameter in self._parameters(self.param_groups, layouts):
+            state = self.state.get(parameter.tensor, {})
+            if "master" in state and "master" in parameter.expected_dtypes():
+                self._complete_state(parameter, state)
+                restorable.append(parameter.operands(state, None))
+        for operands in restorable:
+            dtype, stochastic = operands.param.dtype, operands.variant.stochastic
             for views in cut({"param": operands.param, "master": operands.state["master"]}, GPU_BATCH_BYTES // 4):
-                views["param"].copy_(param_of_master(views["master"], operands.param.dtype, stochastic, key))
+                views["param"].copy_(param_of_master(views["master"], dtype, stochastic, operands.master_key))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Reads our checkpoints and those of torch, DeepSpeed, apex and ONNX Runtime; all or nothing."""
-        fitted: dict[Tensor, Any] = {}
+        fitted: dict[Any, Any] = {}
 
         # torch would cast all state to the parameter's dtype, so it is shown none. As hooks, these two
         # run after the user's pre-hooks and before their post-hooks.
         def convert(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            groups, state = checkpoint.fit(self, saved)
+            with torch.inference_mode(False):
+                groups, state = checkpoint.fit(self, saved)
             fitted.update(state)
             return {"state": {}, "param_groups": groups}
 
@@ -241,6 +244,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         layout = Layout(tuple(self.state_names(group)), options.read_storage(group), self._exempt_from_decay(group))
         return layout, settings
 
+    def _layouts(self, groups: list[Group]) -> list[Layout]:
+        # A schedule that has run out may leave a negative lr, which matters only to another step.
+        return [self._parse_group(group | {"lr": 0.0})[0] for group in groups]
+
     def _parameter(self, groups: list[Group], layouts: list[Layout], group: int, index: int, at: int) -> Parameter:
         names = groups[group].get("param_names", ())
         name = names[index] if index < len(names) else None
@@ -253,9 +260,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _load_kernels(self, groups: list[Group]) -> set[str]:
         """Builds what the parameters will probably need, and says what would serve them."""
         kernels, wanted, served = self._planner.kernels, [], set()
-        for parameter in self._parameters(groups, [self._parse_group(group)[0] for group in groups]):
+        for parameter in self._parameters(groups, self._layouts(groups)):
             param = sharding.local(parameter.tensor)
-            if param.dtype not in FORMAT_OF or param.is_meta or param.layout != torch.strided:
+            if is_lazy(param) or param.dtype not in FORMAT_OF or param.is_meta or param.layout != torch.strided:
                 continue
             grad_dtype: Any = getattr(parameter.tensor, "grad_dtype", None) if parameter.tensor.is_leaf else None
             rows = self._TAKES_SPARSE and param.dim() > 1

@@ -69,6 +69,6 @@ class FusedSGD(FusedOptimizer):
 
     def _translate_checkpoint(self, live: Group, saved: Group, entries: list[dict[str, Any]]) -> None:
         for entry in entries:
-            if saved.get("momentum") and entry.keys() == {"step"}:
-                entry.clear()
+            if saved.get("momentum") and entry.keys() - {"master"} == {"step"}:
+                del entry["step"]
         count_unnumbered(entries)

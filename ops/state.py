@@ -103,8 +103,10 @@ class Parameter:
             return values, rows, True
         moved = sharding.placement_of(grad) != sharding.placement_of(self.tensor)
         values = sharding.local(sharding.placed_like(self.label, self.tensor, grad) if moved else grad)
+        symbolic_zeros = values._is_zerotensor()  # autograd's, as behind sgn(); they have no memory
+        values = torch.zeros_like(param) if symbolic_zeros else values
         check_tensor(label, values, param.shape, param.device, written=False)
-        return values, rows_of(param, None) if self.has_row_state else None, moved
+        return values, rows_of(param, None) if self.has_row_state else None, moved or symbolic_zeros
 
     def _sparse_grad(self, label: str, grad: Tensor, takes_sparse: bool) -> tuple[RowGradient, Tensor]:
         if not takes_sparse:

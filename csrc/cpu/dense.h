@@ -27,7 +27,7 @@ template <class F> __attribute__((flatten)) static void update_chunk(const Job& 
     const void* grad = job.grads[owner];
 
     auto compute = [&](i64 at, auto span) {
-        prefetch_packet<F>(t, grad, at + PREFETCH_BYTES / sizeof(typename F::Param::Stored));
+        prefetch_packet<F>(t, grad, at);
         Packet<F> in = load_packet<F>(t, at, span);
         in.grad = load<typename F::Grad>(grad, at, span);
         return Pipeline<F>::apply(c, in, Pipeline<F>::grad_of(in), Number());
@@ -40,8 +40,8 @@ template <class F> __attribute__((flatten)) static void update_chunk(const Job& 
 
     auto [at, end] = extent_of(t, chunk);
     // Rounding to 16 bits waits on the rule's root and quotient. In a loop of its own, it does not clog
-    // the processor's scheduler meanwhile.
-    for (; sizeof(typename F::Param::Stored) == 2 && at + STAGE <= end; at += STAGE) {
+    // the processor's scheduler meanwhile. AVX-512 has few enough instructions without this.
+    for (; LANES < 16 && sizeof(typename F::Param::Stored) == 2 && at + STAGE <= end; at += STAGE) {
         Element<Number> staged[STAGE / LANES];
         for (int index = 0; index < STAGE / LANES; ++index) {
             const Element<Number> e = compute(at + index * LANES, Whole());
@@ -62,6 +62,7 @@ template <class F> __attribute__((flatten)) static void square_grad_chunk(const 
     Number squares = {};
     if (const void* grad = job.grads[owner]) {
         each_vector_of_chunk(job.tensors[owner], chunk, [&](i64 at, auto span) {
+            prefetch<typename F::Grad>(grad, at + 2 * PREFETCH_BYTES / sizeof(typename F::Grad::Stored));
             Number value = F::Grad::template decode<Number>(load<typename F::Grad>(grad, at, span)) * factor;
             squares += without_padding(value * value, span);
         });
@@ -79,6 +80,7 @@ template <class F> __attribute__((flatten)) static void measure_chunk(const Job&
     Pair<typename F::Number> squares = {};
     if (c.active) {
         each_vector_of_chunk(t, chunk, [&](i64 at, auto span) {
+            prefetch_packet<F>(t, grad, at);
             Packet<F> in = load_packet<F>(t, at, span);
             in.grad = load<typename F::Grad>(grad, at, span);
             Measured<F> out = Pipeline<F>::measure(c, in);

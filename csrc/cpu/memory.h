@@ -57,14 +57,18 @@ template <class Number> static inline double sum_lanes(Number value) {
     return sum;
 }
 
-enum { PREFETCH_BYTES = 1024 };
+enum { PREFETCH_BYTES = 2048 };  // far enough to cross into the next page before the hardware would
+
+// Inlined early, or GCC drops the call as having no effect.
+#define OPFORGE_HINT __attribute__((always_inline)) static inline
 
 // The address may lie past the tensor's end, which a prefetch ignores.
-template <class S> __attribute__((always_inline)) static inline void prefetch(const void* base, i64 at) {
+template <class S> OPFORGE_HINT void prefetch(const void* base, i64 at) {
     __builtin_prefetch(reinterpret_cast<const void*>(u64(base) + at * sizeof(typename S::Stored)));
 }
 
-template <class F> __attribute__((always_inline)) static inline void prefetch_packet(const Tensor& t, const void* grad, i64 at) {
+template <class F> OPFORGE_HINT void prefetch_packet(const Tensor& t, const void* grad, i64 at) {
+    at += PREFETCH_BYTES / sizeof(typename F::Param::Stored);
     prefetch<typename F::Param>(t.param, at);
     prefetch<typename F::Grad>(grad, at);
     if (F::MASTER) prefetch<Storage<F32>>(t.master, at);

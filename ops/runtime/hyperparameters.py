@@ -10,6 +10,9 @@ from torch import Tensor
 
 from ...op_builder import Rule
 
+_SCHEDULE_ROUNDING = 1e-12
+"""A schedule that ends at 0, such as torch's LinearLR, may round to just below it."""
+
 
 class Settings(NamedTuple):
     """One group's run-time values. `hyper` follows the order of the rule's fields."""
@@ -50,8 +53,10 @@ def learning_rate(value: Any) -> float | Tensor:
     """A tensor on an accelerator stays there, unread, so that a step does not sync."""
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_cpu:
         return value
-    rate = number("lr", value)
-    return value if isinstance(value, Tensor) else rate
+    rate = number("lr", value, low=-math.inf)
+    if rate < -_SCHEDULE_ROUNDING:
+        raise ValueError(f"lr must be at least 0, but got {rate!r}")
+    return value if isinstance(value, Tensor) else max(rate, 0.0)
 
 
 def gains(betas: Any) -> dict[str, float]:

@@ -22,6 +22,7 @@ from .operands import Operands
 from .routing import Route, route
 from .table import TableLaunch
 
+_LARGEST_OFFSET = 1 << 40
 _NOTHING = torch.empty(0, device="cpu")
 
 
@@ -61,7 +62,9 @@ class _Resident:
         self._description = self._describe([tensor for column in columns for tensor in column])
         # A member without a gradient is expected to get one like its parameter.
         stand_ins = [member.param if member.grad is None else member.grad for member in members]
-        self._grad_layouts = self._describe(stand_ins)[1]
+        self._grad_addresses, self._grad_layouts = self._describe(stand_ins)
+        # conj().imag is negated lazily. Only with a single element can it keep the layout that was planned for.
+        self._singles = [index for index, member in enumerate(members) if checked.native and member.param.numel() == 1]
 
     def launches(self, request: Request) -> list[Launch] | None:
         """For this step's gradients; None if anything else has changed."""
@@ -81,6 +84,11 @@ class _Resident:
             return None
         if layouts != self._grad_layouts and not _agree_where_present(layouts, self._grad_layouts):
             return None
+        if addresses != self._grad_addresses and _any_freed(grads, addresses):
+            return None
+        if any(grads[index] is not None and grads[index].is_neg() for index in self._singles):
+            return None
+        self._grad_addresses = addresses
         if self.table is not None:
             self.table.bind_grads(addresses)
             return [self.table]
@@ -103,6 +111,14 @@ class _Resident:
 
 def _agree_where_present(layouts: "array[int]", expected: "array[int]") -> bool:
     return all(layout in (0, other) for layout, other in zip(layouts, expected, strict=True))
+
+
+def _any_freed(grads: list[Any], addresses: "array[int]") -> bool:
+    """A view of freed storage keeps its layout, and has its offset for an address."""
+    return min(addresses) < _LARGEST_OFFSET and any(
+        0 < address < _LARGEST_OFFSET and grad.numel() and not grad.untyped_storage().data_ptr()
+        for grad, address in zip(grads, addresses, strict=True)
+    )
 
 
 class Planner:

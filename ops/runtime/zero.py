@@ -1,4 +1,4 @@
-"""DeepSpeed's ZeRO shows an optimizer one flat fp32 partition at a time, which changes what some options mean."""
+"""DeepSpeed's ZeRO and the older FSDP show an optimizer flat partitions, which changes what some options mean."""
 
 import inspect
 import sys
@@ -12,7 +12,15 @@ _PARTITIONERS = ("deepspeed.runtime.zero.", "deepspeed.runtime.bf16_optimizer")
 def check_partitions(
     groups: Sequence[Mapping[str, Any]], *, needs_norms: bool, clips: bool = False, row_wise: bool = False
 ) -> None:
-    """Warns of whatever ZeRO changes, if ZeRO is calling. It walks the stack, so it is for a first step only."""
+    """Warns of whatever such partitions change. It walks the stack, so it is for a first step only."""
+    if (needs_norms or clips or row_wise) and any(
+        getattr(param, "_fsdp_flattened", False) for group in groups for param in group["params"]
+    ):
+        warnings.warn(
+            "opforge: FullyShardedDataParallel shows the optimizer flat pieces of tensors, so trust ratios, "
+            "max_grad_norm and row-wise state see only this rank's piece. Use fully_shard (FSDP2).",
+            stacklevel=2,
+        )
     if not _called_by_zero():
         return
     if any(group.get("exclude_from_weight_decay") for group in groups):

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-
-from opforge import ops
 from support.cases import ADAMW, CASE, every_case
 from support.checking import assert_same_bits, everything, give_grads, make_params, run_steps
+
+from opforge import ops
 
 NAN, INF = float("nan"), float("inf")
 
@@ -98,10 +98,17 @@ def set_grad_data(param, data):
     param.grad.data = data
 
 
+def free_a_flat_gradient(param, state):
+    flat = param.new_ones(100)
+    param.grad = flat[50:74].view_as(param)
+    flat.untyped_storage().resize_(0)
+
+
 FAULTS = {
     "sparse gradient": (lambda p, s: setattr(p, "grad", p.grad.to_sparse()), "sparse"),
     "short gradient": (lambda p, s: set_grad_data(p, p.grad[:2]), "shape"),
     "freed gradient": (lambda p, s: p.grad.untyped_storage().resize_(0), "no memory"),
+    "freed flat gradient": (free_a_flat_gradient, "no memory"),
     "opaque gradient": (lambda p, s: setattr(p, "grad", Opaque(p)), "Opaque"),
     "short state": (lambda p, s: s.update(exp_avg=s["exp_avg"][:2]), "exp_avg .*shape"),
     "state dtype": (lambda p, s: s.update(exp_avg=s["exp_avg"].view(torch.int32)), "exp_avg .*int32"),

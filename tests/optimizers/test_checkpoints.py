@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
-
-from opforge import ops
 from support.backends import BACKENDS
 from support.cases import ADAM, ADAMW, CASE, each_rule, torch_cases
 from support.checking import Checked, assert_same_bits, clone_params, everything, make_params, run_steps
+
+from opforge import ops
 
 SHAPES = [(), (6, 11), (300,)]
 OPTIONS = {
@@ -221,3 +221,33 @@ def test_load_hooks_see_the_checkpoint_and_the_loaded_state(backend):
     for _ in range(2):
         optimizer.load_state_dict(state_dict=optimizer.state_dict())
     assert seen == [3] * 4
+
+
+def test_what_wrappers_keep_in_the_state_survives(backend):
+    params = make_params(SHAPES, backend)
+    source, checked = ADAMW.make(params), Checked(ADAMW, backend, params)
+    source.state["ema"], source.state[params[1]]["old"] = {"decay": 0.9}, torch.ones(2)
+    checked.optimizer.load_state_dict(source.state_dict())
+    assert checked.optimizer.state["ema"] == {"decay": 0.9}
+    assert checked.optimizer.state[params[1]].pop("old").tolist() == [1, 1]
+    checked.run(1)
+
+
+def test_sgd_saved_just_after_momentum_was_turned_on(backend):
+    original = CASE["sgd"].make(make_params(SHAPES, backend, torch.bfloat16), dampening=0.5, master_weights=True)
+    run_steps(original, 2)
+    original.param_groups[0]["momentum"] = 0.9
+    resumed = ops.FusedSGD(clone_params(params_of(original)))
+    with torch.inference_mode():
+        resumed.load_state_dict(original.state_dict())
+    for optimizer in (original, resumed):
+        run_steps(optimizer, 2, 2)
+    assert_same_bits(everything(resumed), everything(original))
+
+
+@pytest.mark.parametrize("name", ["lion", "sgd", "lars"])
+def test_adams_checkpoint_is_refused_by_other_rules(name):
+    params = make_params(SHAPES, BACKENDS[0])
+    run_steps(source := ADAMW.make(params), 1)
+    with pytest.raises(ValueError, match="kind of optimizer that saved it"):
+        CASE[name].make(params).load_state_dict(source.state_dict())

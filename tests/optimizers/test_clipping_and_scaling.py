@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-
 from support.cases import ADAMW, each_rule
 from support.checking import Checked, assert_same_bits, clone_params, everything, give_grads, make_params, run_steps
 

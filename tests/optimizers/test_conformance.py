@@ -4,7 +4,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-
 from support.backends import ALL_DTYPES
 from support.cases import ADAMW, CASE, CASES, core_cases, each_rule, every_case, torch_cases
 from support.checking import (

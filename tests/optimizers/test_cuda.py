@@ -6,11 +6,11 @@ import threading
 
 import pytest
 import torch
-
-from opforge import ops
 from support.backends import BACKENDS, needs_cuda
 from support.cases import ADAMW, CASE, each_rule
 from support.checking import Checked, assert_same_bits, clone_params, everything, give_grads, make_params, run_steps
+
+from opforge import ops
 
 pytestmark = needs_cuda
 SHAPES = [(), (33, 20), (5000,)]

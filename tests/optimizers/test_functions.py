@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-
-from opforge import op_builder
 from support import reference
 from support.cases import ADAM, adamw, l2_adam
 from support.checking import assert_rounded, assert_same_bits, exact, make_params, random_like
+
+from opforge import op_builder
 
 LR, (BETA1, BETA2), EPS, DECAY = (ADAM[key] for key in ("lr", "betas", "eps", "weight_decay"))
 

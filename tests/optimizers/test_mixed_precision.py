@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-
-from opforge import ops
 from support.backends import BACKENDS
 from support.cases import ADAMW, CASE, each_rule
 from support.checking import Checked, assert_same_bits, everything, exact, give_grads, make_params, run_steps
+
+from opforge import ops
 
 SHAPES = [(), (5, 27), (2100,)]
 SMALLEST = torch.finfo(torch.float32).smallest_normal  # Metal may flush what is smaller
@@ -60,6 +60,14 @@ def test_init_from_master_reproduces_the_stored_bits(backend, dtype, stochastic)
         param.data.zero_()
     optimizer.init_from_master()
     assert_same_bits(everything(optimizer), stored)
+
+
+def test_init_from_masters_assigned_by_hand(backend):
+    (param,) = make_params([(50,)], backend, torch.bfloat16)
+    optimizer, master = ADAMW.make([param], master_weights=True), torch.randn(50, device=backend.device)
+    optimizer.state[param]["master"] = master
+    optimizer.init_from_master()
+    assert_same_bits(param, master.bfloat16())
 
 
 def test_init_from_master_needs_masters(backend):

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.cases import CASE
+from support.checking import assert_same_bits, clone_params, everything
 
 from opforge import ops
 from opforge.ops.checkpoint import FORMAT
-from support.cases import CASE
-from support.checking import assert_same_bits, clone_params, everything
 
 FOLDER = Path(__file__).parents[1] / "checkpoints"
 MASTERS = {"master_weights": True, "stochastic_rounding": True, "seed": 3}

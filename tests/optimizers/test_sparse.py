@@ -2,9 +2,6 @@
 
 import pytest
 import torch
-
-from opforge import ops
-from opforge.ops import caffe2
 from support import reference
 from support.backends import ALL_DTYPES
 from support.cases import CASE, over
@@ -18,6 +15,9 @@ from support.checking import (
     make_params,
     random_like,
 )
+
+from opforge import ops
+from opforge.ops import caffe2
 
 both = over([CASE["sparse_adam"], CASE["row_wise"]])
 HYPER = {"lr": 0.1, "betas": (0.8, 0.95), "eps": 1e-2}

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-
 from support.cases import ADAMW, CASE, core_cases
 from support.checking import assert_same_bits, clone_params, everything, exact, give_grads, make_params, run_steps
 

@@ -7,8 +7,6 @@ import weakref
 
 import pytest
 import torch
-
-from opforge import ops
 from support.cases import ADAMW, each_rule
 from support.checking import (
     Checked,
@@ -20,6 +18,8 @@ from support.checking import (
     random_like,
     run_steps,
 )
+
+from opforge import ops
 
 SHAPES = [(9, 9), (40,), (9, 9)]
 
@@ -240,3 +240,43 @@ def test_a_compiled_training_step_equals_eager_and_compiles_once(backend):
         backend.assert_ran(optimizer)
         results.append(everything(optimizer))
     assert_same_bits(*results)
+
+
+def test_schedules_that_end_at_or_below_zero(backend):
+    optimizer = ops.AdamW(make_params(SHAPES, backend))
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / 3, 0.0, total_iters=10)
+    for _ in range(10):
+        run_steps(optimizer, 1)
+        schedule.step()
+    assert optimizer.param_groups[0]["lr"] < 0
+    before = clone_params(optimizer.param_groups[0]["params"])
+    run_steps(optimizer, 1)
+    assert_same_bits(optimizer.param_groups[0]["params"], before)
+
+    optimizer.param_groups[0]["lr"] = -0.007  # as OneCycleLR leaves it after its last step
+    twin = copy.deepcopy(optimizer)
+    twin.load_state_dict(optimizer.state_dict())
+    assert_same_bits(everything(twin), everything(optimizer))
+
+
+def test_autograds_symbolic_zero_gradient(backend):
+    (param,) = make_params([(5,)], backend)
+    checked = Checked(ADAMW, backend, [param]).run(2)
+    for _ in range(2):
+        param.grad = None
+        param.sgn().sum().backward()
+        checked.step()
+
+
+def test_a_lazy_module(backend):
+    layer = torch.nn.LazyLinear(3, device=backend.device)
+    checked = Checked(ADAMW, backend, layer.parameters())
+    layer(torch.ones(4, device=backend.device))
+    checked.run(1)
+
+
+def test_a_scalar_gradient_that_becomes_lazily_negated(backend, describer):
+    (param,) = make_params([()], backend)
+    checked = Checked(ADAMW, backend, [param]).run(2)
+    param.grad = torch.complex(random_like(param), random_like(param)).conj().imag
+    checked.step({"foreach"})
