@@ -14,13 +14,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.backends import ALL_DTYPES, BACKENDS
+from support.cases import CASE
+from support.checking import Checked, assert_same_bits, everything, give_grads, make_params
 
 from opforge.op_builder import cpu_isa
 from opforge.op_builder.host_compiler import HostToolchain
 from opforge.ops.runtime import cpu
-from support.backends import ALL_DTYPES, BACKENDS
-from support.cases import CASE
-from support.checking import Checked, assert_same_bits, everything, give_grads, make_params
 
 CPU = BACKENDS[0]
 

@@ -95,7 +95,7 @@ def test_missing_bfloat16_kernels_cost_bfloat16_alone(use_compiler, messages):
 
 
 def test_a_kernel_that_fails_its_self_check_falls_back_alone(use_compiler, messages):
-    backend = use_compiler(mutating("half(value)", "half(value * 1.01f)"), policy="auto")
+    backend = use_compiler(mutating("(half(value)", "(half(value * 1.01f)"), policy="auto")
     assert train(backend, [torch.float16]) == train(backend, [torch.float16]) == {"foreach"}
     assert train(backend, [torch.float32, torch.bfloat16]) == {"mps"}
     (message,) = messages()

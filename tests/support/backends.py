@@ -7,6 +7,8 @@ import pytest
 import torch
 from metal import stand_in
 
+from opforge.ops import caffe2
+
 ALL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 METAL_DTYPES = ALL_DTYPES[:3]
 
@@ -29,6 +31,7 @@ class Backend:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("OPFORGE_FALLBACK", "always" if self.name == "foreach" else "never")
             stand_in.route_cpu_tensors(patch, to_metal=self.is_stand_in)
+            caffe2._load.cache_clear()  # it would remember the stand-in, or the real CPU backend
             yield
 
     def require(self, *dtypes):
