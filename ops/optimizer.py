@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 from operator import is_
 from typing import Any, ClassVar, Unpack, overload
@@ -124,6 +125,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             launches = self._planner.launches(request)
             for launch in launches:
                 launch.configure(settings, 0)
+            request.finish_checks()
             scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
             controls = self._guard.controls(launches, request.grads, self._max_grad_norm or 0.0, scale, found_inf)
             run_update(request, launches, controls)
@@ -205,7 +207,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         parameter.complete(state, {})
 
     def _check_rows(self, parameter: Parameter, rows: RowGradient) -> None:
-        """Sees the rows that a sparse gradient names, before any state is created."""
+        """Sees the rows that a sparse gradient names, before any weight changes."""
 
     def _after_step(self, request: Request, launches: Sequence[Launch]) -> None:
         """Sees what ran."""
@@ -292,6 +294,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             return self._parameter(groups, layouts, group, position - starts[group], position)
 
         checked: dict[int, Operands] = {}
+        late_checks: list[Callable[[], None]] = []
 
         def operands(position: int) -> Operands:
             # Once a step: a redistribution is a collective, and only some ranks may go on to plan again.
@@ -300,7 +303,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             parameter = parameter_at(position)
             grad, rows, transient = parameter.checked_grad(grads[position], self._TAKES_SPARSE)
             if rows is not None:
-                self._check_rows(parameter, rows)
+                late_checks.append(partial(self._check_rows, parameter, rows))
             state = states[position] = self.state[parameter.tensor]
             self._complete_state(parameter, state)
             return checked.setdefault(position, parameter.operands(state, grad, rows, transient))
@@ -308,4 +311,4 @@ class FusedOptimizer(torch.optim.Optimizer):
         def idle_operands(position: int) -> Operands | None:
             return parameter_at(position).idle_operands(states[position]) if states[position] else None
 
-        return Request(params, grads, states, (layouts, sizes), operands, idle_operands)
+        return Request(params, grads, states, (layouts, sizes), operands, idle_operands, late_checks)

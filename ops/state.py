@@ -127,6 +127,7 @@ class Parameter:
     ) -> Operands:
         param, label = sharding.local(self.tensor), self.label
         placement = sharding.placement_of(self.tensor)
+        shard_groups, shard = sharding.shard_of(label, self.tensor)
         tensors = {}
         for name, dtype in self.expected_dtypes().items():
             if sharding.placement_of(state[name]) != placement:
@@ -136,7 +137,6 @@ class Parameter:
             check_tensor(f"{name} of {label}", tensors[name], shape, param.device, dtype)
         tensors["step"] = state["step"]
         check_tensor(f"step of {label}", state["step"], (), param.device, torch.float32)
-        shard_groups, shard = sharding.shard_of(label, self.tensor)
         variant = self.variant(param.dtype if grad is None else grad.dtype, rows is not None)
         operands = Operands(self.position, self.group, variant, param, grad, tensors, rows)
         operands.exempt_from_decay = self.index in self.layout.exempt_from_decay

@@ -30,8 +30,9 @@ template <class F, int N> struct RowTeam {
         _Pragma("unroll 1") for (i64 column = member * N; column < rows.width; column += size * N) visit(column);
     }
 
-    void add_positions(Sums& sums, i64 from, i64 to, i64 column) const {
-        _Pragma("unroll 4") for (; from < to; ++from) {
+    // Most runs are one position long. Unrolling for them would double the registers, and halve the rows in flight.
+    template <int UNROLL> void add_positions(Sums& sums, i64 from, i64 to, i64 column) const {
+        _Pragma("unroll UNROLL") for (; from < to; ++from) {
             typename Packs<F, N>::GradPack pack;
             pack.load(grad, grad_offset(from) + column);
             OPFORGE_UNROLL
@@ -41,14 +42,14 @@ template <class F, int N> struct RowTeam {
 
     Sums summed_grad(const Run& run, i64 column) const {
         Sums sums = {};
-        add_positions(sums, run.begin, run.tiles_begin, column);
-        _Pragma("unroll 4") for (i64 at = run.tiles_begin; at < run.tiles_end; at += TILE) {
+        add_positions<1>(sums, run.begin, run.tiles_begin, column);
+        _Pragma("unroll 1") for (i64 at = run.tiles_begin; at < run.tiles_end; at += TILE) {
             Sums tile;
             tile.load(rows.tile_sums, at / TILE * rows.width + column);
             OPFORGE_UNROLL
             for (int lane = 0; lane < N; ++lane) sums[lane] += tile[lane];
         }
-        add_positions(sums, run.tiles_end, run.end, column);
+        add_positions<1>(sums, run.tiles_end, run.end, column);
         return sums;
     }
 
@@ -67,7 +68,7 @@ template <class F, int N> struct RowTeam {
         if (!tile_starts_at(rows.ids, rows.count, position)) return;
         each_column([&](i64 column) {
             Sums sums = {};
-            add_positions(sums, position, position + TILE, column);
+            add_positions<4>(sums, position, position + TILE, column);
             sums.store(rows.tile_sums, position / TILE * rows.width + column);
         });
     }

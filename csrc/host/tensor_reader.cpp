@@ -15,6 +15,7 @@ struct DLTensor {
 
 struct Host {
     void* (*list_item)(void* list, i64 index);
+    void* (*dict_item)(void* dict, void* key);
     int (*view_tensor)(void* object, DLTensor* view);
     void* none;
     void* tensor_type;
@@ -22,7 +23,13 @@ struct Host {
     void* (*type_of)(void* object);
     void (*release)(void* object);
     int (*is_subtype)(void* type, void* base);
+    u64 no_memory;
+    // Which word of a Python tensor points to its TensorImpl, and which word of that to its storage.
+    // They only steer prefetches, and are 0 where unknown.
+    u64 impl_word, storage_word;
 };
+
+enum { BATCH = 32, CACHE_LINE = 64, IMPL_LINES = 4, STORAGE_LINES = 2 };
 
 // Each round is a bijection of the word, so layouts that differ in one word never collide.
 static inline u64 absorb(u64 hash, u64 word) {
@@ -30,28 +37,64 @@ static inline u64 absorb(u64 hash, u64 word) {
     return hash ^ (hash >> 29);
 }
 
-// Returns 0, or -1 if an item is no tensor or, with a Python error set, has no plain memory.
-extern "C" int describe(const Host* host, void* list, i64 count, u64 no_memory, u64* addresses, u64* layouts) {
-    for (i64 index = 0; index < count; ++index) {
-        void* item = host->list_item(list, index);
-        if (!item) return -1;
-        if (item == host->none) {
-            addresses[index] = layouts[index] = 0;
-            continue;
-        }
-        void* type = host->type_of(item);
-        bool is_tensor = type == host->tensor_type || type == host->parameter_type ||
-                         host->is_subtype(type, host->tensor_type);
-        host->release(type);
-        DLTensor view;
-        if (!is_tensor || host->view_tensor(item, &view) != 0) return -1;
+static inline bool is_tensor(const Host* host, void* item) {
+    void* type = host->type_of(item);
+    bool is = type == host->tensor_type || type == host->parameter_type || host->is_subtype(type, host->tensor_type);
+    host->release(type);
+    return is;
+}
 
-        u64 address = u64(view.data) + view.byte_offset;
+static inline void* word_of(void* object, u64 word) { return object ? static_cast<void**>(object)[word] : nullptr; }
+
+static inline void prefetch(void* start, int lines) {
+    for (int line = 0; line < lines; ++line) __builtin_prefetch(reinterpret_cast<void*>(u64(start) + line * CACHE_LINE));
+}
+
+// By the time of a step, the tensors' records have left the cache. Following one link for a whole batch
+// overlaps the misses.
+static bool describe_batch(const Host* host, void** items, i64 count, u64* addresses, u64* layouts) {
+    for (i64 at = 0; at < count; ++at) {
+        if (items[at] == host->none) {
+            items[at] = nullptr;
+        } else if (!items[at] || !is_tensor(host, items[at])) {
+            return false;
+        } else if (host->impl_word) {
+            prefetch(word_of(items[at], host->impl_word), IMPL_LINES);
+        }
+    }
+    for (i64 at = 0; host->storage_word && at < count; ++at) {
+        prefetch(word_of(word_of(items[at], host->impl_word), host->storage_word), STORAGE_LINES);
+    }
+    for (i64 at = 0; at < count; ++at) {
+        if (!items[at]) continue;
+        DLTensor view;
+        if (host->view_tensor(items[at], &view) != 0) return false;
         u64 hash = absorb(u64(view.device_type) << 32 | view.device_id, u64(view.ndim) << 33 | u64(!view.data) << 32);
         hash = absorb(hash, view.dtype);
         for (int dim = 0; dim < view.ndim; ++dim) hash = absorb(absorb(hash, view.shape[dim]), view.strides[dim]);
-        addresses[index] = view.data ? address : no_memory;
-        layouts[index] = hash | 1;
+        addresses[at] = view.data ? u64(view.data) + view.byte_offset : host->no_memory;
+        layouts[at] = hash | 1;
+    }
+    return true;
+}
+
+// Describes `tensors`, and then the entries of `dicts` under each of `keys` in turn, into zeroed arrays.
+// Returns 0, or -1 if an item is missing, is no tensor or, with a Python error set, has no plain memory.
+extern "C" int describe(const Host* host, void* tensors, void* dicts, void* keys, i64 count, i64 key_count,
+                        u64* addresses, u64* layouts) {
+    void* items[BATCH];
+    for (i64 first = 0; first < count; first += BATCH) {
+        const i64 size = count - first < BATCH ? count - first : i64(BATCH);
+        for (i64 column = 0; column <= key_count; ++column) {
+            void* key = column ? host->list_item(keys, column - 1) : nullptr;
+            for (i64 at = 0; at < size; ++at) {
+                void* item = host->list_item(column ? dicts : tensors, first + at);
+                items[at] = item && column ? host->dict_item(item, key) : item;
+                prefetch(items[at], 1);
+            }
+            const i64 offset = column * count + first;
+            if (!describe_batch(host, items, size, addresses + offset, layouts + offset)) return -1;
+        }
     }
     return 0;
 }

@@ -4,6 +4,7 @@ import ctypes
 import functools
 from array import array
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -19,11 +20,23 @@ NO_MEMORY = 16
 Description = tuple["array[int]", "array[int]"]
 """Addresses, and digests of dtype, device, shape and strides. Both are 0 for None."""
 
-UNDESCRIBABLE = (RuntimeError, TypeError, ValueError, BufferError)
-"""What a reader raises for a sparse tensor, or for anything else without plain memory."""
+Reader = Callable[[list[Any], list[Any], list[str]], Description]
+"""Describes what `flatten` would return."""
+
+UNDESCRIBABLE = (KeyError, RuntimeError, TypeError, ValueError, BufferError)
+"""What a reader raises for missing state, a sparse tensor, or anything else without plain memory."""
 
 
-def describe_in_python(tensors: list[Any]) -> Description:
+def flatten(tensors: list[Any], states: list[Any], names: list[str]) -> list[Any]:
+    """The tensors, and then every state's entry under each name in turn."""
+    everything = list(tensors)
+    for name in names:
+        everything += map(itemgetter(name), states)
+    return everything
+
+
+def describe_in_python(tensors: list[Any], states: list[Any], names: list[str]) -> Description:
+    tensors = flatten(tensors, states, names)
     pointers = [None if tensor is None else Tensor.data_ptr(tensor) for tensor in tensors]
     layouts = [
         0 if tensor is None else hash((tensor.dtype, tensor.device, tensor.shape, tensor.stride(), not pointer)) | 1
@@ -43,7 +56,19 @@ class _ExchangeApi(ctypes.Structure):
     )
 
 
-def _compiled_reader() -> Callable[[list[Any]], Description] | None:
+def _prefetched_words() -> tuple[int, int]:
+    """Where this torch keeps the links from a tensor to its TensorImpl and on to its storage; zeros if elsewhere."""
+    probe = torch.empty(1, device="cpu")
+    if type(probe) is not Tensor:
+        return 0, 0
+    in_object, in_impl = (list((ctypes.c_void_p * 4).from_address(start)) for start in (id(probe), probe._cdata))
+    try:
+        return in_object.index(probe._cdata), in_impl.index(probe.untyped_storage()._cdata)
+    except ValueError:
+        return 0, 0
+
+
+def _compiled_reader() -> Reader | None:
     capsule = getattr(Tensor, "__dlpack_c_exchange_api__", None)
     if capsule is None:
         return None
@@ -57,25 +82,22 @@ def _compiled_reader() -> Callable[[list[Any]], Description] | None:
     def python_function(name: str) -> int | None:
         return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value
 
-    host = (ctypes.c_void_p * 8)(
-        python_function("PyList_GetItem"),
+    host = (ctypes.c_void_p * 12)(
+        *map(python_function, ("PyList_GetItem", "PyDict_GetItem")),
         api.view_tensor,
         *map(id, (None, Tensor, torch.nn.Parameter)),
         *map(python_function, ("PyObject_Type", "Py_DecRef", "PyType_IsSubtype")),
+        NO_MEMORY,
+        *_prefetched_words(),
     )
     function = tensor_reader_unit().load(lambda binary: open_library(binary, ctypes.PyDLL)).describe
-    function.argtypes = (
-        ctypes.c_void_p,
-        ctypes.py_object,
-        ctypes.c_int64,
-        ctypes.c_uint64,
-        *[ctypes.c_void_p] * 2,
-    )
+    function.argtypes = (ctypes.c_void_p, *[ctypes.py_object] * 3, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * 2)
 
-    def describe_compiled(tensors: list[Any]) -> Description:
-        count = len(tensors)
-        addresses, layouts = array("Q", (0,)) * count, array("q", (0,)) * count
-        if function(host, tensors, count, NO_MEMORY, addresses.buffer_info()[0], layouts.buffer_info()[0]):
+    def describe_compiled(tensors: list[Any], states: list[Any], names: list[str]) -> Description:
+        total = len(tensors) * (1 + len(names))
+        addresses, layouts = array("Q", (0,)) * total, array("q", (0,)) * total
+        results = addresses.buffer_info()[0], layouts.buffer_info()[0]
+        if function(host, tensors, states, names, len(tensors), len(names), *results):
             raise TypeError("expected tensors")
         return addresses, layouts
 
@@ -83,7 +105,7 @@ def _compiled_reader() -> Callable[[list[Any]], Description] | None:
 
 
 @functools.cache
-def reader() -> Callable[[list[Any]], Description]:
+def reader() -> Reader:
     """The compiled reader where there is a compiler or a prebuild. Python makes the same checks, more slowly."""
     try:
         return _compiled_reader() or describe_in_python

@@ -6,8 +6,7 @@ memory. So each step reads the address, dtype, device, shape and strides of ever
 
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from operator import itemgetter
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from . import sharding
 from .cuda import is_capturing
-from .describe import UNDESCRIBABLE, describe_in_python, reader
+from .describe import UNDESCRIBABLE, describe_in_python, flatten, reader
 from .kernels import Kernels
 from .launch import Launch
 from .operands import Operands
@@ -40,6 +39,12 @@ class Request:
     """Checks the tensors at a position that has a gradient, and creates missing state."""
     idle_operands: Callable[[int], Operands | None] = lambda _: None
     """The same for a position without a gradient, if it is ready for one. Never raises or creates state."""
+    late_checks: list[Callable[[], None]] = field(default_factory=list)
+    """Those that wait for a GPU. They come last, so that the launches are prepared while it is still busy."""
+
+    def finish_checks(self) -> None:
+        for check in self.late_checks:
+            check()
 
 
 class _Resident:
@@ -57,12 +62,12 @@ class _Resident:
         self._state_names = list(members[0].state)
         self._holds_all = self.positions == list(range(len(request.params)))
         sharded = any(map(sharding.is_dtensor, self._pick(request.params)))
-        self._placements = list(map(sharding.placement_of, self._written(request))) if sharded else None
-        columns = zip(*(member.written for member in members), strict=True)
-        self._description = self._describe([tensor for column in columns for tensor in column])
+        self._placements = list(map(sharding.placement_of, flatten(*self._written(request)))) if sharded else None
+        params, states = [member.param for member in members], [member.state for member in members]
+        self._description = self._describe(params, states, self._state_names)
         # A member without a gradient is expected to get one like its parameter.
         stand_ins = [member.param if member.grad is None else member.grad for member in members]
-        self._grad_addresses, self._grad_layouts = self._describe(stand_ins)
+        self._grad_addresses, self._grad_layouts = self._describe(stand_ins, [], [])
         # conj().imag is negated lazily. Only with a single element can it keep the layout that was planned for.
         self._singles = [index for index, member in enumerate(members) if checked.native and member.param.numel() == 1]
 
@@ -71,16 +76,17 @@ class _Resident:
         try:
             written, grads = self._written(request), self._pick(request.grads)
             if self._placements is not None:
-                if list(map(sharding.placement_of, written)) != self._placements or any(
+                tensors = flatten(*written)
+                if list(map(sharding.placement_of, tensors)) != self._placements or any(
                     grad is not None and sharding.placement_of(grad) != placement
                     for grad, placement in zip(grads, self._placements, strict=False)
                 ):
                     return None
-                written, grads = list(map(sharding.local, written)), list(map(sharding.local, grads))
-            if self._describe(written) != self._description:
+                written, grads = (list(map(sharding.local, tensors)), [], []), list(map(sharding.local, grads))
+            if self._describe(*written) != self._description:
                 return None
-            addresses, layouts = self._describe(grads)
-        except (KeyError, *UNDESCRIBABLE):
+            addresses, layouts = self._describe(grads, [], [])
+        except UNDESCRIBABLE:
             return None
         if layouts != self._grad_layouts and not _agree_where_present(layouts, self._grad_layouts):
             return None
@@ -92,21 +98,18 @@ class _Resident:
         if self.table is not None:
             self.table.bind_grads(addresses)
             return [self.table]
-        members = []
+        members, tensors = [], flatten(*written)
         for index, (blank, grad) in enumerate(zip(self._blanks, grads, strict=True)):
             if grad is not None:
-                param, *state = written[index :: len(grads)]
+                param, *state = tensors[index :: len(grads)]
                 members.append(blank.with_tensors(param, grad, dict(zip(self._state_names, state, strict=True))))
         return [Route(self._native, members).launch(self._rule)] if members else []
 
     def _pick(self, values: list[Any]) -> list[Any]:
         return values if self._holds_all else [values[position] for position in self.positions]
 
-    def _written(self, request: Request) -> list[Any]:
-        written, states = list(self._pick(request.params)), self._pick(request.states)
-        for name in self._state_names:
-            written += map(itemgetter(name), states)
-        return written
+    def _written(self, request: Request) -> tuple[list[Any], list[Any], list[str]]:
+        return self._pick(request.params), self._pick(request.states), self._state_names
 
 
 def _agree_where_present(layouts: "array[int]", expected: "array[int]") -> bool:

@@ -13,7 +13,8 @@ from .plan import Request
 def run_update(request: Request, launches: Sequence[Launch], controls: Mapping[torch.device, Tensor]) -> None:
     """The launches are configured. This is where the user's tensors change."""
     changed = [param for param, grad in zip(request.params, request.grads, strict=True) if grad is not None]
-    torch.autograd.graph.increment_version(changed + sharding.shards_among(changed))
+    changed += sharding.shards_among(changed)
+    torch.autograd.graph.increment_version(changed)
 
     shard_sums = []
     for launch in launches:

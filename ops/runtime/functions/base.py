@@ -92,6 +92,7 @@ class Functions:
             if skip is not None and skip.numel() and launch.device not in controls:
                 flag = to_wide(skip.reshape(-1)[0], launch.device)
                 controls[launch.device] = torch.stack([torch.ones_like(flag), flag])
+        request.finish_checks()
         torch.autograd.graph.increment_version([tensor for state in request.states for tensor in state.values()])
         run_update(request, launches, controls)
         self.backends = {launch.backend for launch in launches} or self.backends

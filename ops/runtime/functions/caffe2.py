@@ -1,5 +1,6 @@
 """Caffe2's Adam operators. opforge.ops.caffe2 documents them."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -45,8 +46,6 @@ class Caffe2Functions(Functions):
         rows = None
         if indices is not None:
             rows = rows_of(param, indices.reshape(-1))
-            if check_indices or param.is_cpu:
-                rows.check_range("param")
             grad = grad.reshape(rows.count, *param.shape[1:]).contiguous()
         if output_grad is not None:
             check_tensor("output_grad", output_grad, shape, param.device, grad.dtype)
@@ -59,7 +58,10 @@ class Caffe2Functions(Functions):
         variant = make_variant((param.dtype, grad.dtype, exp_avg.dtype), 2, **flags)
         operands = Operands(0, 0, variant, param, grad, state, rows)
         planner = self._planner_for([param]) if rows is None else Planner(self._kernels)
-        self._run(Request([param], [grad], [state], variant, lambda _: operands), planner, settings, step)
+        request = Request([param], [grad], [state], variant, lambda _: operands)
+        if rows is not None and (check_indices or param.is_cpu):
+            request.late_checks.append(partial(rows.check_range, "param"))
+        self._run(request, planner, settings, step)
         if output_grad is not None and rows is not None and not output_grad.is_contiguous():
             output_grad.detach().copy_(state["output"].view(shape))
 
