@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from . import switches
 from .architectures import OLDEST_CAPABILITY, runnable_on
 from .cache import LOG, Built
 from .errors import CompileError, IncompatibleError
@@ -14,6 +15,8 @@ from .toolchain import Toolchain
 
 _INSTALL = "Install `cuda-bindings` and NVRTC: they are opforge's `cuda13` extra (`cuda12` for a CUDA 12 torch)."
 _OLDEST_VERSION = (12, 1)  # the first to allow 32 KB of kernel arguments
+_OLDEST_TO_USE_THREADS = (12, 6)
+_MOST_THREADS = 8  # about the number of large kernels in a unit
 
 
 def _bindings() -> Any:
@@ -81,6 +84,8 @@ class NvrtcToolchain(Toolchain):
 
     def compile(self, source: str, flags: Sequence[str], folder: Path) -> Built:
         nvrtc = _bindings()
+        if nvrtc_version() >= _OLDEST_TO_USE_THREADS and not any("split-compile" in flag for flag in flags):
+            flags = [*flags, f"--split-compile={min(_MOST_THREADS, switches.max_jobs())}"]
         (folder / "unit.cu").write_text(source, encoding="utf-8")
         _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"unit.cu", 0, [], [])
         try:
