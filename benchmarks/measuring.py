@@ -1,5 +1,6 @@
 """Timing, and saving results with the hardware that gave them."""
 
+import functools
 import json
 import statistics
 import time
@@ -10,6 +11,8 @@ from typing import Any
 import cpuinfo
 import torch
 
+from opforge.op_builder.cpu_isa import usable_isas
+
 ROUNDS = 7
 ROUND_SECONDS = 0.08
 
@@ -19,7 +22,7 @@ def synchronize(device: str) -> None:
         torch.cuda.synchronize()
 
 
-def median_ms(steps: Mapping[str, Callable[[], object]], device: str) -> dict[str, float]:
+def median_ms(steps: Mapping[str, Callable[[], object]], device: str, rounds: int = ROUNDS) -> dict[str, float]:
     """Steps run back to back with one sync at the end of a round. Contenders take turns, so drift hits all alike."""
 
     def run(step: Callable[[], object], count: int) -> float:
@@ -34,13 +37,12 @@ def median_ms(steps: Mapping[str, Callable[[], object]], device: str) -> dict[st
     for name, step in steps.items():
         run(step, 2)
         counts[name] = max(6 if device == "cuda" else 3, round(ROUND_SECONDS / run(step, 2)))
-    rounds = [{name: run(step, counts[name]) for name, step in steps.items()} for _ in range(ROUNDS)]
-    return {name: round(1e3 * statistics.median(each[name] for each in rounds), 4) for name in steps}
+    samples = [{name: run(step, counts[name]) for name, step in steps.items()} for _ in range(rounds)]
+    return {name: round(1e3 * statistics.median(each[name] for each in samples), 4) for name in steps}
 
 
+@functools.cache
 def hardware(device: str) -> str:
-    from opforge.op_builder.cpu_isa import usable_isas
-
     cpu = f"{cpuinfo.get_cpu_info()['brand_raw']}, {torch.get_num_threads()} threads, {usable_isas()[0]}"
     return f"{torch.cuda.get_device_name() if device == 'cuda' else cpu}, torch {torch.__version__}"
 

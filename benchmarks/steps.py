@@ -1,6 +1,6 @@
 """Times optimizer.step(), Python included, beside the peers and the floor.
 
-python benchmarks/steps.py [--device cpu|cuda] [--only TEXT ...] [--without PEER ...] [--json FILE]
+python benchmarks/steps.py [--device cpu|cuda] [--only TEXT ...] [--without PEER ...] [--rounds N] [--json FILE]
 """
 
 import argparse
@@ -16,7 +16,7 @@ from unittest import mock
 import floor
 import torch
 from contenders import Step, contenders
-from measuring import median_ms, save
+from measuring import ROUNDS, median_ms, save
 from torch import Tensor
 from workloads import WORKLOADS
 
@@ -82,6 +82,7 @@ def checked_step(case: Case, params: list[Tensor], device: str) -> Step:
         twin.grad = param.grad
     with mock.patch.dict(os.environ, OPFORGE_FALLBACK="always"):
         make(twins, grouped)()
+    gc.collect()  # the largest cases need the fallback's memory back
     step: Any = make(params, grouped)
     step()
     assert step.__self__.backends == {device}, step.__self__.backends
@@ -104,7 +105,7 @@ def with_moving_grads(step: Step, params: list[Tensor]) -> Step:
     return move_and_step
 
 
-def measure(case: Case, device: str, without: list[str]) -> dict[str, Any]:
+def measure(case: Case, device: str, without: list[str], rounds: int) -> dict[str, Any]:
     params, moved_bytes = make_tensors(case, device)
     steps: dict[str, Step | None] = {"opforge": checked_step(case, params, device)}
     for name, make in contenders(case.kind, device).items():
@@ -115,7 +116,7 @@ def measure(case: Case, device: str, without: list[str]) -> dict[str, Any]:
         present = {name: with_moving_grads(step, params) for name, step in (present | {"swap": lambda: None}).items()}
     if device == "cpu":
         present["floor"] = floor.cpu_loop(moved_bytes)
-    times = median_ms(present, device)
+    times = median_ms(present, device, rounds)
     least = times.pop("floor") if device == "cpu" else round(moved_bytes / floor.gpu_bytes_per_ms(), 4)
     swap = times.pop("swap", 0.0)  # the user's assignments, which are not the optimizer's time
     ms = {name: round(times[name] - swap, 4) if name in times else None for name in steps}
@@ -137,6 +138,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--only", nargs="+", default=[""], help="run the cases whose names contain one of these")
     parser.add_argument("--without", nargs="+", default=[], help="peers to leave out")
+    parser.add_argument("--rounds", type=int, default=ROUNDS, help="a noisy machine needs more")
     parser.add_argument("--json", type=Path)
     arguments = parser.parse_args()
     if arguments.device == "cuda":
@@ -145,10 +147,10 @@ def main() -> None:
     for case in cases(arguments.device):
         if any(text in case.name for text in arguments.only):
             torch.manual_seed(0)
-            rows.append(measure(case, arguments.device, arguments.without))
+            rows.append(measure(case, arguments.device, arguments.without, arguments.rounds))
             print(describe(rows[-1]), flush=True)
+            save(arguments.json, arguments.device, rows)
             gc.collect()
-    save(arguments.json, arguments.device, rows)
 
 
 if __name__ == "__main__":

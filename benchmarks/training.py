@@ -9,16 +9,14 @@ changes no timing. Both optimizers are built afresh for each round and take turn
 
 import argparse
 import gc
-import json
-import platform
 import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cpuinfo
 import torch
+from measuring import hardware, save
 from peft import LoraConfig, get_peft_model
 from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -165,25 +163,17 @@ def main() -> None:
     options = parser.parse_args()
     if min(options.rounds, options.steps) < 1:
         parser.error("--rounds and --steps must be at least 1")
-    device, on_gpu = torch.device(options.device), options.device == "cuda"
-    size = SIZES[options.size or ("full" if on_gpu else "tiny")]
+    device = torch.device(options.device)
+    size = SIZES[options.size or ("full" if device.type == "cuda" else "tiny")]
 
-    hardware = {
-        "gpu": torch.cuda.get_device_name() if on_gpu else None,
-        "cpu": cpuinfo.get_cpu_info().get("brand_raw", platform.machine()),
-        "threads": torch.get_num_threads(),
-        "torch": torch.__version__,
-    }
-    print(", ".join(f"{key}: {value}" for key, value in hardware.items() if value))
+    print(hardware(device.type))
     print(f"Medians of {options.rounds} rounds of {options.steps} steps. 'update' is clipping and AdamW alone.")
     results = []
     for workload in size.workloads:
         rows = measure(size, workload, device, options.rounds, options.steps)
         print_rows(rows)
         results += rows
-        if options.json:
-            report = {"hardware": hardware, "rounds": options.rounds, "steps": options.steps, "results": results}
-            options.json.write_text(json.dumps(report, indent=2) + "\n")
+        save(options.json, device.type, results)
 
 
 if __name__ == "__main__":

@@ -78,6 +78,6 @@ def test_the_example_fine_tunes_distilgpt2():
 @needs("transformers", "peft")
 def test_the_training_benchmark_compares_equal_work(tmp_path):
     run_script("benchmarks/training.py", "--size=tiny", "--rounds=1", "--json", tmp_path / "results.json")
-    results = json.loads((tmp_path / "results.json").read_text())["results"]
+    results = json.loads((tmp_path / "results.json").read_text())["rows"]
     theirs, ours = ([row["loss"] for row in results if row["optimizer"] == name] for name in ("torch fused", "opforge"))
     assert len(ours) == 2 and ours == pytest.approx(theirs, abs=1e-3)
