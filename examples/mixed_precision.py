@@ -27,7 +27,7 @@ def bytes_per_parameter(run: Run) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--lr", type=float, default=1e-4, help="small steps are what nearest rounding loses")
     parser.add_argument("--plot", type=Path, default=Path("mixed-precision.png"))
     arguments = parser.parse_args()
@@ -42,7 +42,6 @@ def main() -> None:
         axes.plot(range(window, arguments.steps + 1), smoothed, style, label=label, linewidth=2)
         print(f"{label}, final loss {smoothed[-1]:.3f}, backend {', '.join(run.optimizer.backends)}")
     axes.set(xlabel="step", ylabel=f"training loss (mean of {window} steps)", title=f"AdamW, lr {arguments.lr:g}")
-    axes.set_ylim(top=min(3.0, axes.get_ylim()[1]) if smoothed[-1] < 2.5 else None)
     axes.legend()
     figure.savefig(arguments.plot, dpi=110)
 
