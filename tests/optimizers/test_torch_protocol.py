@@ -7,6 +7,7 @@ import weakref
 
 import pytest
 import torch
+from support.backends import BACKENDS
 from support.cases import ADAMW, each_rule
 from support.checking import (
     Checked,
@@ -138,6 +139,18 @@ def test_replaced_tensors_are_followed_and_the_old_ones_left_alone(backend, desc
     state.clear()
     checked.counts.clear()
     checked.step()
+
+
+@pytest.mark.parametrize("native", BACKENDS[:1], ids=["cpu"], indirect=True)
+def test_a_replaced_tensor_is_noticed_at_each_edge_of_the_readers_batches(native, describer):
+    params = make_params([(3,)] * 70, native)
+    checked = Checked(ADAMW, native, params).run(2)
+    for param in (params[at] for at in (0, 31, 32, 63, 64, 69)):
+        for tensor in (param, *checked.optimizer.state[param].values()):
+            old = tensor.detach()
+            kept, tensor.data = old.clone(), old.clone()
+            checked.step()
+            assert_same_bits(old, kept)
 
 
 def test_a_parameter_that_moves_to_another_group(backend):
