@@ -14,7 +14,7 @@ import torch
 from opforge.op_builder.cpu_isa import usable_isas
 
 ROUNDS = 7
-ROUND_SECONDS = 0.08
+ROUND_MS = 80
 
 
 def synchronize(device: str) -> None:
@@ -22,23 +22,24 @@ def synchronize(device: str) -> None:
         torch.cuda.synchronize()
 
 
+def mean_ms(step: Callable[[], object], count: int, device: str) -> float:
+    """Steps run back to back with one sync at the end, so the device runs ahead as it does in training."""
+    synchronize(device)
+    start = time.perf_counter()
+    for _ in range(count):
+        step()
+    synchronize(device)
+    return 1e3 * (time.perf_counter() - start) / count
+
+
 def median_ms(steps: Mapping[str, Callable[[], object]], device: str, rounds: int = ROUNDS) -> dict[str, float]:
-    """Steps run back to back with one sync at the end of a round. Contenders take turns, so drift hits all alike."""
-
-    def run(step: Callable[[], object], count: int) -> float:
-        synchronize(device)
-        start = time.perf_counter()
-        for _ in range(count):
-            step()
-        synchronize(device)
-        return (time.perf_counter() - start) / count
-
+    """Contenders take turns in each round, so drift hits all alike."""
     counts = {}
     for name, step in steps.items():
-        run(step, 2)
-        counts[name] = max(6 if device == "cuda" else 3, round(ROUND_SECONDS / run(step, 2)))
-    samples = [{name: run(step, counts[name]) for name, step in steps.items()} for _ in range(rounds)]
-    return {name: round(1e3 * statistics.median(each[name] for each in samples), 4) for name in steps}
+        mean_ms(step, 2, device)
+        counts[name] = max(6 if device == "cuda" else 3, round(ROUND_MS / mean_ms(step, 2, device)))
+    samples = [{name: mean_ms(step, counts[name], device) for name, step in steps.items()} for _ in range(rounds)]
+    return {name: round(statistics.median(each[name] for each in samples), 4) for name in steps}
 
 
 @functools.cache

@@ -10,13 +10,11 @@ changes no timing. Both optimizers are built afresh for each round and take turn
 import argparse
 import gc
 import statistics
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from measuring import hardware, save
+from measuring import hardware, mean_ms, save
 from peft import LoraConfig, get_peft_model
 from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -68,17 +66,6 @@ def build_model(size: Size, workload: Workload, device: torch.device) -> torch.n
     return model.to(device).train()
 
 
-def timed(step: Callable[[], Any], count: int, device: torch.device) -> float:
-    """Milliseconds a step, with the device left to run ahead as it does in training."""
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(count):
-        step()
-    synchronize()
-    return (time.perf_counter() - start) / count * 1e3
-
-
 def run_round(contender: str, model: Any, weights: dict[str, Any], tokens: torch.Tensor, steps: int) -> dict[str, Any]:
     device, masters = tokens.device, contender == "opforge, bf16 + masters"
     model.to(torch.bfloat16 if masters else torch.float32).load_state_dict(weights)
@@ -105,14 +92,14 @@ def run_round(contender: str, model: Any, weights: dict[str, Any], tokens: torch
         update()
         optimizer.zero_grad()
 
-    timed(step, WARM_UP_STEPS, device)
+    mean_ms(step, WARM_UP_STEPS, device.type)
     gc.collect()  # the last round's optimizer must not count towards this one's peak
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    result = {"step_ms": timed(step, steps, device), "loss": losses[-1].item()}
+    result = {"step_ms": mean_ms(step, steps, device.type), "loss": losses[-1].item()}
     result["peak_mib"] = torch.cuda.max_memory_allocated() / 2**20 if device.type == "cuda" else None
     backward()
-    result["update_ms"] = timed(update, steps, device)
+    result["update_ms"] = mean_ms(update, steps, device.type)
     optimizer.zero_grad()
     if contender != "torch fused" and (optimizer.backends != {device.type} or optimizer.skipped_steps):
         raise SystemExit(f"opforge ran on {optimizer.backends} and skipped {optimizer.skipped_steps} steps")
