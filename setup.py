@@ -9,7 +9,8 @@ from setuptools.command.build_py import build_py
 
 sys.path.insert(0, str(Path(__file__).absolute().parent))
 
-from opforge.op_builder import BuildError, cache_folder, prebuild
+from opforge.op_builder import BuildError, prebuild
+from opforge.op_builder.cache import folder as cache_folder
 
 try:
     PREBUILDS = bool(prebuild.requested_ops())

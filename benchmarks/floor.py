@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from measuring import median_ms
 
-from opforge.op_builder.host_compiler import HostToolchain, open_library
-from opforge.op_builder.toolchain import Unit
+from opforge.op_builder.toolchains.base import Unit
+from opforge.op_builder.toolchains.host import HostToolchain, open_library
 
 # Adam's four streams, one read and three updated, with next to no arithmetic.
 _STREAMS = """

@@ -11,7 +11,7 @@ from typing import Any
 import cpuinfo
 import torch
 
-from opforge.op_builder.cpu_isa import usable_isas
+from opforge.op_builder.toolchains.cpu_isa import usable_isas
 
 ROUNDS = 7
 ROUND_MS = 80

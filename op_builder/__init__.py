@@ -2,8 +2,8 @@
 
 from .builder import OpBuilder
 from .errors import BuildError, CompileError, FallbackWarning, IncompatibleError, LoadError
-from .extension_builders import CPUOpBuilder, CUDAOpBuilder
-from .kernel_builders import CPUKernelBuilder, CUDAKernelBuilder
+from .extension.builders import CPUOpBuilder, CUDAOpBuilder
+from .kernels import CPUKernelBuilder, CUDAKernelBuilder
 from .metal import MetalOpBuilder, MPSOpBuilder
 from .optimizer_builder import OptimizerBuilder
 from .optimizers import (

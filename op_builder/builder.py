@@ -12,14 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
-from . import cpu_isa, host_compiler, switches
-from .cache_folder import cache_root
+from . import switches
+from .cache.folder import cache_root
 from .errors import BuildError, FallbackWarning, IncompatibleError
 from .sources import scan_includes
+from .toolchains import cpu_isa
+from .toolchains import host as host_compiler
 
 if TYPE_CHECKING:
-    from .extension import Extension
-    from .toolchain import Toolchain, Unit
+    from .extension.recipe import Extension
+    from .toolchains.base import Toolchain, Unit
 
 logger = logging.getLogger("opforge")
 
@@ -241,7 +243,7 @@ class OpBuilder(ABC):
         return [os.fspath(flag) for flag in declared if flag]
 
     def _extension(self) -> "Extension":
-        from .extension import Extension
+        from .extension.recipe import Extension
 
         return Extension(self)
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self, cast
 
 from .builder import OpBuilder, Readiness
 from .sources import CSRC, inline_includes
-from .toolchain import Toolchain, Unit
+from .toolchains.base import Toolchain, Unit
 from .variants import PLAIN_STORAGE, PREBUILT_STORAGE, Rule, Shape, Variant, combine
 
 DRIVERS = {"cpu": "cpu/driver.h", "cuda": "cuda/driver.cuh", "mps": "mps/driver.metal"}

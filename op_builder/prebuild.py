@@ -9,14 +9,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import architectures, cache, cpu_isa, registry, switches
+from . import registry, switches
 from .builder import OpBuilder
+from .cache import entries as cache
 from .errors import BuildError
-from .host_compiler import HostToolchain
-from .nvrtc import NvrtcToolchain
 from .optimizer_builder import OptimizerBuilder
 from .tensor_reader import tensor_reader_unit
-from .toolchain import Toolchain, Unit
+from .toolchains import architectures, cpu_isa
+from .toolchains.base import Toolchain, Unit
+from .toolchains.host import HostToolchain
+from .toolchains.nvrtc import NvrtcToolchain
 
 EVERY_OP = "DS_BUILD_OPS"
 _ONLY_IN_CUDA_13 = (88, 110)

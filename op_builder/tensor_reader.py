@@ -1,8 +1,8 @@
 """The small host library that reads many tensors' addresses and layouts in one call."""
 
-from .host_compiler import HostToolchain
 from .sources import CSRC, inline_includes
-from .toolchain import Unit
+from .toolchains.base import Unit
+from .toolchains.host import HostToolchain
 
 
 def tensor_reader_unit() -> Unit:

@@ -3,10 +3,13 @@
 import argparse
 import sys
 
-from ..op_builder import BuildError, IncompatibleError, OpBuilder, architectures, cache, cache_folder, cpu_isa, prebuild
-from ..op_builder.nvrtc import NvrtcToolchain
+from ..op_builder import BuildError, IncompatibleError, OpBuilder, prebuild
+from ..op_builder.cache import entries as cache
+from ..op_builder.cache import folder as cache_folder
 from ..op_builder.registry import discover, find_builder
-from ..op_builder.toolchain import Unit
+from ..op_builder.toolchains import architectures, cpu_isa
+from ..op_builder.toolchains.base import Unit
+from ..op_builder.toolchains.nvrtc import NvrtcToolchain
 
 
 def run(options: argparse.Namespace) -> int:

@@ -2,8 +2,8 @@
 
 import argparse
 
-from ..op_builder import cache_contents
-from ..op_builder.cache_folder import cache_root
+from ..op_builder.cache import contents as cache_contents
+from ..op_builder.cache.folder import cache_root
 
 
 def run(options: argparse.Namespace) -> int:

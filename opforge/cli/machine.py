@@ -9,9 +9,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from .. import __version__
-from ..op_builder import BuildError, cache_folder, cpu_isa, nvcc, nvrtc, torch_build
-from ..op_builder.host_compiler import find_compiler
-from ..op_builder.ninja import find_ninja
+from ..op_builder import BuildError, torch_build
+from ..op_builder.cache import folder as cache_folder
+from ..op_builder.toolchains import cpu_isa, nvcc, nvrtc
+from ..op_builder.toolchains.host import find_compiler
+from ..op_builder.toolchains.ninja import find_ninja
 
 
 def describe() -> dict[str, str]:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ...op_builder import LoadError, OptimizerBuilder, switches
-from ...op_builder.cache_folder import cache_root
-from ...op_builder.toolchain import Toolchain
+from ...op_builder.cache.folder import cache_root
+from ...op_builder.toolchains.base import Toolchain
 from ...op_builder.variants import Variant
 from .launch import Backend
 

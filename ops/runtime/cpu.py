@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from ...op_builder import Rule
-from ...op_builder.host_compiler import HostToolchain, open_library
 from ...op_builder.optimizer_builder import CHUNK_ELEMENTS
-from ...op_builder.toolchain import Toolchain
+from ...op_builder.toolchains.base import Toolchain
+from ...op_builder.toolchains.host import HostToolchain, open_library
 from .compiled import CompiledBackend
 from .launch import Launch
 from .operands import Operands

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from ...op_builder import Rule
-from ...op_builder.toolchain import Toolchain
+from ...op_builder.toolchains.base import Toolchain
+from ...op_builder.toolchains.cuda_module import CudaModule, toolchain_for
+from ...torch_private import current_cuda_stream
 from .compiled import CompiledBackend
-from .cuda_module import CudaModule, current_stream, toolchain_for
 from .hyperparameters import Settings
 from .launch import Launch
 from .operands import Operands
@@ -32,7 +33,7 @@ class CudaLaunch(TableLaunch):
 
     def __init__(self, rule: Rule, library: Any, members: Sequence[Operands]) -> None:
         super().__init__(rule, library, members)
-        self._streams = {current_stream(self.device.index)}
+        self._streams = {current_cuda_stream(self.device.index)}
         tensor_blocks = -(-self.tensor_count // THREADS)
         self._blocks = {
             "find_owners": -(-self.chunk_count // THREADS),
@@ -46,7 +47,7 @@ class CudaLaunch(TableLaunch):
         return THREADS // min(team, _WARP)
 
     def configure(self, settings: Sequence[Settings], step: int) -> None:
-        if (stream := current_stream(self.device.index)) not in self._streams:
+        if (stream := current_cuda_stream(self.device.index)) not in self._streams:
             # Or the allocator could hand the table out again while this stream still reads it.
             self.memory.record_stream(torch.cuda.current_stream(self.device))
             self._streams.add(stream)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ...op_builder import BuildError
-from ...op_builder.host_compiler import open_library
 from ...op_builder.tensor_reader import tensor_reader_unit
+from ...op_builder.toolchains.host import open_library
 
 NO_MEMORY = 16
 """Stands for the address of an empty tensor, since 0 means that there is no tensor."""

@@ -1,7 +1,8 @@
 import pytest
 from build_harness import Compiler, answer_source, write
 
-from opforge.op_builder import extension, kernel_builders
+from opforge.op_builder import kernels as kernel_builders
+from opforge.op_builder.extension import recipe as extension
 from opforge.ops.runtime import describe
 
 _SWITCHES = ("CXX", "MAX_JOBS", "TORCH_CUDA_ARCH_LIST", "DS_SKIP_CUDA_CHECK", "DS_BUILD_OPS", "OPFORGE_BUILD_TIMEOUT")

@@ -31,8 +31,8 @@ from opforge.op_builder import (
     FallbackWarning,
     IncompatibleError,
     LoadError,
-    cpu_isa,
 )
+from opforge.op_builder.toolchains import cpu_isa
 from opforge.ops import FusedLion
 
 pytestmark = pytest.mark.usefixtures("cache")

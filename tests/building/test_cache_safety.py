@@ -25,7 +25,8 @@ from build_harness import (
     write,
 )
 
-from opforge.op_builder import FusedLionBuilder, cpu_isa
+from opforge.op_builder import FusedLionBuilder
+from opforge.op_builder.toolchains import cpu_isa
 
 pytestmark = pytest.mark.usefixtures("cache", "source")
 

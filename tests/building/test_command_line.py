@@ -24,7 +24,8 @@ from build_harness import (
 
 from opforge.accelerator import get_accelerator
 from opforge.cli import main
-from opforge.op_builder import cpu_isa, registry
+from opforge.op_builder import registry
+from opforge.op_builder.toolchains import cpu_isa
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -196,7 +197,7 @@ def test_clear_removes_only_our_entries_and_is_safe_beside_running_jobs(cache, s
 
 
 def test_a_load_survives_a_clear_between_its_build_and_its_use(source, compiler, monkeypatch):
-    from opforge.op_builder import kernel_builders
+    from opforge.op_builder import kernels as kernel_builders
 
     real = kernel_builders.open_library
 

@@ -6,8 +6,8 @@ from build_harness import REPO, import_example
 from support.backends import needs_cuda
 
 from opforge.op_builder import prebuild
-from opforge.op_builder.cache import build_cached
-from opforge.op_builder.nvrtc import NvrtcToolchain
+from opforge.op_builder.cache.entries import build_cached
+from opforge.op_builder.toolchains.nvrtc import NvrtcToolchain
 
 example = import_example("custom_optimizer/adabelief.py")
 SETTINGS = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.1}

@@ -29,10 +29,9 @@ from opforge.op_builder import (
     IncompatibleError,
     LoadError,
     OpBuilder,
-    architectures,
-    nvcc,
     torch_build,
 )
+from opforge.op_builder.toolchains import architectures, nvcc
 
 
 def module_source(value, before=""):
@@ -182,7 +181,10 @@ def test_a_new_torch_or_another_cpu_gets_another_entry(tmp_path, cache, monkeypa
     builder = extension_of(write(tmp_path / "op.cpp", module_source(1)), cxx_args=["-march=native"])
     builder.load()
     assert builder.status().state == "cached"
-    for target, value in (("torch.__version__", "9.9"), ("opforge.op_builder.cpu_isa.cpu_features", frozenset)):
+    for target, value in (
+        ("torch.__version__", "9.9"),
+        ("opforge.op_builder.toolchains.cpu_isa.cpu_features", frozenset),
+    ):
         with monkeypatch.context() as patch:
             patch.setattr(target, value)
             assert builder.status().state == "buildable"

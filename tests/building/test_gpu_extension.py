@@ -5,7 +5,8 @@ import torch
 from build_harness import builder_of, write
 from support.backends import needs_cuda
 
-from opforge.op_builder import CUDAOpBuilder, IncompatibleError, nvcc
+from opforge.op_builder import CUDAOpBuilder, IncompatibleError
+from opforge.op_builder.toolchains import nvcc
 
 KERNEL = """
     #include <c10/cuda/CUDAStream.h>

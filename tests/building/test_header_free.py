@@ -12,7 +12,7 @@ from build_harness import (
 from support.backends import needs_cuda
 
 from opforge.op_builder import CompileError, CUDAKernelBuilder, IncompatibleError, LoadError, prebuild
-from opforge.op_builder.cache import build_cached
+from opforge.op_builder.cache.entries import build_cached
 
 
 @pytest.fixture(scope="module")

@@ -18,8 +18,9 @@ from build_harness import (
 )
 from support.backends import needs_cuda
 
-from opforge.op_builder import CompileError, FusedLionBuilder, IncompatibleError, architectures, cpu_isa, prebuild
-from opforge.op_builder.nvrtc import NvrtcToolchain
+from opforge.op_builder import CompileError, FusedLionBuilder, IncompatibleError, prebuild
+from opforge.op_builder.toolchains import architectures, cpu_isa
+from opforge.op_builder.toolchains.nvrtc import NvrtcToolchain
 from opforge.op_builder.variants import PLAIN_STORAGE
 
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
@@ -87,7 +88,10 @@ def test_a_prebuilt_wheel_runs_natively_without_a_compiler(tmp_path, cache):
     try:
         assert train(PATH="") == "prebuilt cpu\n"
         # A newer torch, on a CPU without any extension.
-        elsewhere = "import torch\nfrom opforge.op_builder import cpu_isa\ncpu_isa.cpu_features = frozenset\n"
+        elsewhere = "import torch\nfrom opforge.op_builder.toolchains import cpu_isa\n"
+        elsewhere += "cpu_isa.cpu_features = frozenset\n"
+            "import torch\nfrom opforge.op_builder.toolchains import cpu_isa\ncpu_isa.cpu_features = frozenset\n"
+        )
         assert train(elsewhere + "torch.version.git_version = torch.version.__version__ = '9.9'") == "prebuilt cpu\n"
         assert not cache.exists()
     finally:
@@ -145,7 +149,7 @@ def test_cuda_kernels_are_prebuilt_for_the_listed_architectures(tmp_path, monkey
     monkeypatch.setattr("opforge.op_builder.optimizer_builder.PREBUILT_STORAGE", PLAIN_STORAGE[:1])
     monkeypatch.setenv("DS_BUILD_FUSED_LION", "1")
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0+PTX")
-    monkeypatch.setattr("opforge.op_builder.cache_folder.PREBUILT", tmp_path / "prebuilt")
+    monkeypatch.setattr("opforge.op_builder.cache.folder.PREBUILT", tmp_path / "prebuilt")
     prebuild.prebuild(tmp_path / "prebuilt")
     builder = FusedLionBuilder()
     for capability, suffixes in ((75, []), (86, [".cubin", ".ptx"]), (90, [".ptx"])):

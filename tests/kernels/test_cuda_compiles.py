@@ -5,8 +5,8 @@ import re
 import pytest
 
 from opforge import op_builder
-from opforge.op_builder.nvrtc import NvrtcToolchain
-from opforge.op_builder.toolchain import Unit
+from opforge.op_builder.toolchains.base import Unit
+from opforge.op_builder.toolchains.nvrtc import NvrtcToolchain
 from opforge.op_builder.variants import Variant
 
 pytest.importorskip("cuda.bindings.nvrtc")

@@ -18,8 +18,8 @@ from support.backends import ALL_DTYPES, BACKENDS
 from support.cases import CASE
 from support.checking import Checked, assert_same_bits, everything, give_grads, make_params
 
-from opforge.op_builder import cpu_isa
-from opforge.op_builder.host_compiler import HostToolchain
+from opforge.op_builder.toolchains import cpu_isa
+from opforge.op_builder.toolchains.host import HostToolchain
 from opforge.ops.runtime import cpu
 
 CPU = BACKENDS[0]

@@ -22,7 +22,7 @@ import pytest
 import torch
 
 from opforge.op_builder import metal
-from opforge.op_builder.cache_folder import cache_root
+from opforge.op_builder.cache.folder import cache_root
 from opforge.ops.runtime import hyperparameters, kernels
 from opforge.ops.runtime.mps import launch
 

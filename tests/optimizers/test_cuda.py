@@ -179,7 +179,7 @@ def test_work_follows_the_current_stream_from_a_new_thread(gpu):
 @native_only
 @pytest.mark.parametrize("case", [ADAMW, CASE["lars"]], ids=lambda case: case.id)
 def test_launches_do_not_grow_with_tensors_or_groups(case, gpu, monkeypatch):
-    from opforge.ops.runtime.cuda_module import CudaModule
+    from opforge.op_builder.toolchains.cuda_module import CudaModule
 
     launched, launch = [], CudaModule.launch
     monkeypatch.setattr(CudaModule, "launch", lambda *arguments: launched.append(launch(*arguments)))

@@ -5,7 +5,7 @@ import platform
 import re
 from pathlib import Path
 
-from . import switches
+from .. import switches
 
 _AVX2 = ("avx2", "fma", "f16c")
 _FEATURES = {

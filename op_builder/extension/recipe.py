@@ -12,13 +12,17 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import architectures, cache, cpu_isa, extension_loader, host_compiler, nvcc, torch_build
-from .errors import CompileError, IncompatibleError, LoadError
-from .ninja import Command, find_ninja, run_ninja
-from .sources import scan_includes
+from .. import torch_build
+from ..cache import entries as cache
+from ..errors import CompileError, IncompatibleError, LoadError
+from ..sources import scan_includes
+from ..toolchains import architectures, cpu_isa, nvcc
+from ..toolchains import host as host_compiler
+from ..toolchains.ninja import Command, find_ninja, run_ninja
+from . import loader as extension_loader
 
 if TYPE_CHECKING:
-    from .builder import OpBuilder, Readiness
+    from ..builder import OpBuilder, Readiness
 
 _SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".mm")
 _NEEDS_PYTHON = re.compile(r"Python\.h|pybind11/.*|torch/(extension|python)\.h")
@@ -156,7 +160,7 @@ class Extension(cache.Recipe):
 
     @staticmethod
     def _nvcc_flags(builder: "OpBuilder") -> list[str]:
-        from .extension_builders import architecture_flags
+        from .builders import architecture_flags
 
         flags = torch_build.with_standard([*torch_build.NVCC_FLAGS, *builder._flags("nvcc_args")])
         return flags if any(map(_NAMES_AN_ARCHITECTURE.match, flags)) else flags + architecture_flags(builder)

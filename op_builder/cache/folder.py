@@ -8,9 +8,9 @@ import stat
 import tempfile
 from pathlib import Path
 
-from . import switches
+from .. import switches
 
-PREBUILT = Path(__file__).parent / "prebuilt"
+PREBUILT = Path(__file__).parents[1] / "prebuilt"
 
 
 def cache_root() -> Path:

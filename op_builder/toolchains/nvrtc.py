@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from . import switches
+from .. import switches
+from ..cache.entries import LOG, Built
+from ..errors import CompileError, IncompatibleError
 from .architectures import OLDEST_CAPABILITY, runnable_on
-from .cache import LOG, Built
-from .errors import CompileError, IncompatibleError
+from .base import Toolchain
 from .ninja import explain_failure
-from .toolchain import Toolchain
 
 _INSTALL = "Install `cuda-bindings` and NVRTC: they are opforge's `cuda13` extra (`cuda12` for a CUDA 12 torch)."
 _OLDEST_VERSION = (12, 1)  # the first to allow 32 KB of kernel arguments

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from . import switches
+from .. import switches
 
 OLDEST_CAPABILITY = 70
 

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from . import cache_folder
-from .errors import BuildError, CompileError, LoadError
+from ..errors import BuildError, CompileError, LoadError
+from . import folder as cache_folder
 
 FORMAT = 1
 MANIFEST = "manifest.json"

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar, Literal, TypeVar
 
-from . import cache, cache_folder
-from .errors import LoadError
+from ..cache import entries as cache
+from ..cache import folder as cache_folder
+from ..errors import LoadError
 
 Loaded = TypeVar("Loaded")
 

@@ -8,8 +8,8 @@ import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
-from . import switches
-from .errors import IncompatibleError
+from .. import switches
+from ..errors import IncompatibleError
 
 _USUAL_HOME = "/usr/local/cuda"
 

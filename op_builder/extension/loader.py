@@ -8,15 +8,15 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from importlib.machinery import ExtensionFileLoader
 from pathlib import Path
 from typing import Any
 
-from .errors import LoadError
-from .host_compiler import open_library
-from .sources import without_comments
-from .torch_build import import_torch
+from ..errors import LoadError
+from ..sources import without_comments
+from ..toolchains.host import open_library
+from ..torch_build import import_torch
 
 _RESTART = "torch cannot replace an operator: restart Python, or give the operators another namespace."
 
@@ -57,6 +57,7 @@ def open_extension(binary: Path, name: str, texts: Sequence[str], installed_name
 
 def _open(binary: Path, name: str, code: str, installed_name: str | None) -> Any:
     torch = import_torch()
+    from ... import torch_private
 
     def named_by(macro: str) -> set[str]:
         return {word.replace("TORCH_EXTENSION_NAME", name) for word in re.findall(rf"\b{macro}\s*\(\s*(\w+)", code)}
@@ -64,11 +65,11 @@ def _open(binary: Path, name: str, code: str, installed_name: str | None) -> Any
     if not _is_mapped(binary):
         # A second definition throws while the library is being mapped, which ends the process.
         taken = named_by("TORCH_LIBRARY_FRAGMENT") & _namespaces_by_op.get(name, set())
-        if taken := taken | set(_defined(named_by("(?:STABLE_)?TORCH_LIBRARY"))):
+        if taken := taken | set(filter(torch_private.is_namespace_defined, named_by("(?:STABLE_)?TORCH_LIBRARY"))):
             raise LoadError(f"torch.ops.{min(taken)} is already defined in this process", _RESTART)
-    before = set(torch._C._dispatch_get_all_op_names())
+    before = torch_private.operator_names()
     library = open_library(binary)
-    defined = {op.partition("::")[0] for op in set(torch._C._dispatch_get_all_op_names()) - before}
+    defined = {op.partition("::")[0] for op in torch_private.operator_names() - before}
     _namespaces_by_op.setdefault(name, set()).update(defined)
 
     if installed_name and hasattr(library, f"PyInit_{installed_name.rpartition('.')[2]}"):
@@ -91,14 +92,6 @@ def _is_mapped(binary: Path) -> bool:
     except OSError:
         return False
     return True
-
-
-def _defined(namespaces: Iterable[str]) -> Iterable[str]:
-    for namespace in namespaces:
-        try:
-            import_torch()._C._dispatch_library("DEF", namespace, "").reset()
-        except RuntimeError:
-            yield namespace
 
 
 def _import(binary: Path, name: str, installed: bool) -> Any:

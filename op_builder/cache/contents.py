@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from . import cache
+from . import entries as cache
 
 _OURS = re.compile(r"([\w-]+-[0-9a-f]{24})(\.tmp-[0-9a-f]{12}|\.failed\.log)?", re.ASCII)
 

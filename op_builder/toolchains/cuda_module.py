@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from ...op_builder import IncompatibleError, LoadError
-from ...op_builder.nvrtc import NvrtcToolchain, nvrtc_version
+from ...torch_private import current_cuda_stream
+from ..errors import IncompatibleError, LoadError
+from .nvrtc import NvrtcToolchain, nvrtc_version
 
 
 def toolchain_for(device: torch.device) -> NvrtcToolchain:
@@ -23,12 +24,6 @@ def toolchain_for(device: torch.device) -> NvrtcToolchain:
         )
     major, minor = torch.cuda.get_device_capability(device)
     return NvrtcToolchain(10 * major + minor)
-
-
-def current_stream(device_index: int) -> int:
-    # A tenth of the time that torch.cuda.current_stream() takes.
-    stream: int = torch._C._cuda_getCurrentRawStream(device_index)
-    return stream
 
 
 class CudaModule:
@@ -57,7 +52,7 @@ class CudaModule:
         if function is None:
             function = self._in_context(self._driver.cuModuleGetFunction, self._module, name.encode())
             self._functions[name] = function
-        stream = current_stream(self._index)
+        stream = current_cuda_stream(self._index)
         self._in_context(
             self._driver.cuLaunchKernel,
             function,

@@ -13,11 +13,12 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import cpu_isa, switches
-from .cache import Built
-from .errors import CompileError, IncompatibleError, LoadError
+from .. import switches
+from ..cache.entries import Built
+from ..errors import CompileError, IncompatibleError, LoadError
+from . import cpu_isa
+from .base import Toolchain
 from .ninja import Command, find_ninja, run_ninja
-from .toolchain import Toolchain
 
 _FINGERPRINT_BYTES = 2 << 20
 _PROBE_SECONDS = 20

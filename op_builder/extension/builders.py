@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from . import architectures, torch_build
-from .builder import OpBuilder
-from .errors import IncompatibleError
+from .. import torch_build
+from ..builder import OpBuilder
+from ..errors import IncompatibleError
+from ..toolchains import architectures
 
 _WITHOUT_GPU_OR_LIST = "8.0+PTX"
 

@@ -1,7 +1,6 @@
 """Bases for kernels that include no torch header, and so build in a fraction of a second."""
 
 import functools
-import importlib
 from abc import abstractmethod
 from collections.abc import Callable
 from pathlib import Path
@@ -10,10 +9,10 @@ from typing import Any, ClassVar
 
 from .builder import OpBuilder, Readiness
 from .errors import IncompatibleError, LoadError
-from .host_compiler import HostToolchain, open_library
 from .kernel_calls import CpuFunction, CudaKernel, find_prototypes
 from .sources import inline_includes
-from .toolchain import Toolchain, Unit
+from .toolchains.base import Toolchain, Unit
+from .toolchains.host import HostToolchain, open_library
 from .torch_build import import_torch
 
 _modules: dict[tuple[str, int], Any] = {}
@@ -117,4 +116,6 @@ def _home_index() -> int:
 
 def _runtime() -> Any:
     import_torch()
-    return importlib.import_module("opforge.ops.runtime.cuda_module")  # by name: this package imports without torch
+    from .toolchains import cuda_module  # not at the top, since it imports torch
+
+    return cuda_module

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import switches
-from .cache import LOG
-from .errors import CompileError, IncompatibleError
+from .. import switches
+from ..cache.entries import LOG
+from ..errors import CompileError, IncompatibleError
 
 _ERROR_LINE = re.compile(
     r"(^|[\s:])(error|fatal)( #?[\w-]+)?\s*:|undefined reference|cannot find|No space left|: not found", re.IGNORECASE

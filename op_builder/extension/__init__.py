@@ -1,0 +1,1 @@
+"""Ops that include torch's headers, built as torch extensions."""

@@ -1,0 +1,65 @@
+"""What this process remembers of its loads, and the one policy for an op that cannot be built."""
+
+import os
+import threading
+import warnings
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import switches
+from .errors import BuildError, FallbackWarning
+
+
+@dataclass
+class Memo:
+    """What has been learnt about one thing that can be loaded. Hold `lock` while building it."""
+
+    loaded: dict[Any, Any] = field(default_factory=dict)
+    failure: BuildError | None = None
+    """A build that failed is not tried again while its key stays the same."""
+    warned: set[Hashable] = field(default_factory=set)
+    lock: "threading.RLock" = field(default_factory=threading.RLock)
+
+
+_memos: dict[Hashable, Memo] = {}
+
+
+def memo(*key: Hashable) -> Memo:
+    """The process's memo under `key`, which must hold whatever could change the outcome of the load."""
+    return _memos.get(key) or _memos.setdefault(key, Memo())
+
+
+def fall_back(failure: BuildError, op: str, remembered: Memo, *, allowed: bool, substitute: str) -> None:
+    """Raises `failure` in the name of `op` unless a fallback is `allowed`; otherwise warns once that it runs."""
+    error = type(failure)(failure.cause, failure.remedy, failure.log, op)
+    if not allowed:
+        raise error from failure.__cause__
+    # Builds that fail in the same way share a remedy, and so a warning.
+    if (op, failure.remedy) not in remembered.warned:
+        message = f"opforge {error} {substitute} runs instead (OPFORGE_FALLBACK=never raises)."
+        warnings.warn(message, FallbackWarning, stacklevel=3)
+        remembered.warned.add((op, failure.remedy))
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What OPFORGE_FALLBACK means for an op that has a fallback, or lacks one."""
+
+    builds: bool
+    falls_back: bool
+
+
+def policy(has_fallback: bool, setting: str | None = None) -> Policy:
+    """`setting` is a value of OPFORGE_FALLBACK that was read earlier; by default it is read now."""
+    setting = setting or switches.fallback_policy()
+    return Policy(builds=setting != "always" or not has_fallback, falls_back=setting != "never" and has_fallback)
+
+
+def _replace_locks() -> None:
+    """A thread that was building does not exist in a forked child, and would never release its lock."""
+    for each in _memos.values():
+        each.lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_replace_locks)

@@ -1,0 +1,1 @@
+"""The compilers, and what each can build for."""
