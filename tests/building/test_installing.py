@@ -90,8 +90,6 @@ def test_a_prebuilt_wheel_runs_natively_without_a_compiler(tmp_path, cache):
         # A newer torch, on a CPU without any extension.
         elsewhere = "import torch\nfrom opforge.op_builder.toolchains import cpu_isa\n"
         elsewhere += "cpu_isa.cpu_features = frozenset\n"
-            "import torch\nfrom opforge.op_builder.toolchains import cpu_isa\ncpu_isa.cpu_features = frozenset\n"
-        )
         assert train(elsewhere + "torch.version.git_version = torch.version.__version__ = '9.9'") == "prebuilt cpu\n"
         assert not cache.exists()
     finally:
