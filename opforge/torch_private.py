@@ -3,6 +3,8 @@
 Modules that must import without torch import this one inside their functions.
 """
 
+from typing import Any
+
 import torch
 
 
@@ -24,3 +26,13 @@ def is_namespace_defined(namespace: str) -> bool:
     except RuntimeError:
         return True
     return False
+
+
+OPTIMIZER_INIT_ONLY = ("_warned_capturable_if_run_uncaptured",)
+"""Attributes that torch's Optimizer sets in its constructor, but not in a copy."""
+
+
+def load_state_dict_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
+    """Those that run before a load and those that run after it, each in order."""
+    before, after = optimizer._optimizer_load_state_dict_pre_hooks, optimizer._optimizer_load_state_dict_post_hooks
+    return list(before.values()), list(after.values())

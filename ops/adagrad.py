@@ -32,7 +32,7 @@ class _AdagradBase(FusedOptimizer):
 
 
 class FusedAdagrad(_AdagradBase):
-    """torch.optim.Adagrad for dense gradients, fused. `foreach` and `fused` have no effect::
+    """torch.optim.Adagrad for dense gradients, fused. `foreach` and `fused` are as in Adam::
 
         g += wd*p;  sum += g^2;  p -= lr / (1 + (t-1)*lr_decay) * g / (sqrt(sum) + eps)
 
@@ -62,6 +62,14 @@ class FusedAdagrad(_AdagradBase):
             defaults | {"foreach": foreach, "differentiable": differentiable, "fused": fused},
             **shared,
         )
+
+    def share_memory(self) -> None:
+        """Creates the sums and moves them to shared memory, so that several processes can train with them."""
+        for parameter in self._parameters(self.param_groups, self._layouts(self.param_groups)):
+            if parameter.tensor.is_floating_point():
+                state = self.state[parameter.tensor]
+                self._complete_state(parameter, state)
+                state["sum"].share_memory_()
 
 
 class DeepSpeedCPUAdagrad(_AdagradBase):

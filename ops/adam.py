@@ -63,9 +63,10 @@ class _AdamBase(FusedOptimizer):
     def _normalize_group(self, group: Group) -> None:
         for key in ("adam_w_mode", "adamw_mode"):
             if key in group:
-                mode = _mode_keys(group.pop(key))
+                mode = _mode_keys(group[key])
                 group.pop("transformers_update", None)
                 group |= mode
+                del group[key]  # last, so that the group can be added again after an interrupt
 
     def _translate_checkpoint(self, live: Group, saved: Group, entries: list[dict[str, Any]]) -> None:
         if "decoupled_weight_decay" in saved:
@@ -90,7 +91,8 @@ class FusedAdam(_AdamBase):
         adam_w_mode=True      p *= 1 - lr*wd;  p -= lr * (m/c1) / (sqrt(v/c2) + eps)
         ADAMW_TRANSFORMERS    p -= lr * (sqrt(c2)/c1) * m / (sqrt(v) + eps);  p *= 1 - lr*wd
 
-    `set_grad_none` is the default of `zero_grad(set_to_none=)`. For the keywords, see FusedOptimizer.
+    `set_grad_none` is the default of `zero_grad(set_to_none=)`. `capturable` has no effect: a step always is.
+    For the other keywords, see FusedOptimizer.
 
     Kingma and Ba, "Adam: A Method for Stochastic Optimization" (2014); Loshchilov and Hutter,
     "Decoupled Weight Decay Regularization" (2017).
@@ -107,8 +109,11 @@ class FusedAdam(_AdamBase):
         weight_decay: float = 0.0,
         amsgrad: bool = False,
         set_grad_none: bool = True,
+        *,
+        capturable: bool = False,
         **shared: Unpack[SharedOptions],
     ) -> None:
+        switch("capturable", capturable)
         self.set_grad_none = switch("set_grad_none", set_grad_none)
         defaults: Group = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
         defaults |= {"weight_decay": weight_decay, "amsgrad": amsgrad, **_mode_keys(adam_w_mode)}
@@ -116,7 +121,10 @@ class FusedAdam(_AdamBase):
 
 
 class Adam(_AdamBase):
-    """torch.optim.Adam, fused. `foreach`, `fused` and `capturable` have no effect: a step is always all three."""
+    """torch.optim.Adam, fused. A step is always that, whatever `foreach`, `fused` and `capturable` say.
+
+    With `fused=False`, GradScaler unscales `.grad` before the step, as it does for torch's unfused optimizers.
+    """
 
     def __init__(
         self,
@@ -145,7 +153,7 @@ class Adam(_AdamBase):
 
 
 class AdamW(Adam):
-    """torch.optim.AdamW, fused. `foreach`, `fused` and `capturable` have no effect."""
+    """torch.optim.AdamW, fused. For `foreach`, `fused` and `capturable`, see Adam."""
 
     def __init__(
         self,

@@ -1,18 +1,22 @@
-"""Fits a checkpoint to a live optimizer. Everything is checked and converted before anything is replaced."""
+"""Saves and loads checkpoints. Everything is checked and converted before anything is replaced."""
 
 import copy
 import math
+import warnings
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from . import options
+from .. import torch_private
+from . import foreign, options
 from .groups import Group
 from .runtime import sharding
 from .runtime.hyperparameters import number
 from .state import Parameter
+from .values import portable
 
 if TYPE_CHECKING:
     from .optimizer import FusedOptimizer
@@ -21,11 +25,38 @@ FORMAT = 1
 """Format 1 carries no number. A later format puts its own in each group, as "opforge_format"."""
 
 _STEPPED_KEYS = {"step", "exp_avg", "exp_avg_sq", "momentum_buffer", "sum"}
-"""An entry with none of these has seen no step: wrappers such as SAM keep their own values there."""
+"""An entry with none of these, and none of the rule's own, has seen no step: wrappers keep their values there."""
+
+_KNOWN_KEYS = _STEPPED_KEYS | {"master", "max_exp_avg_sq"}
 
 
-def fit(optimizer: "FusedOptimizer", checkpoint: Mapping[str, Any]) -> tuple[list[Group], dict[Any, Any]]:
-    """The groups, still with the checkpoint's ids as their parameters, and the state by live parameter."""
+def make_portable(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Converts what torch.load(weights_only=True) would refuse. The live groups and state stay as they are."""
+    # A user's hook may have left out either part.
+    for index, group in enumerate(checkpoint.get("param_groups", ())):
+        group |= {key: portable(f"{key!r} of group {index}", value) for key, value in group.items() if key != "params"}
+    for key, entry in checkpoint.get("state", {}).items():
+        if isinstance(entry, dict) and not isinstance(entry.get("step"), Tensor | None):
+            checkpoint["state"][key] = entry | {"step": portable(f"the step count of parameter {key}", entry["step"])}
+    return checkpoint
+
+
+def load(optimizer: "FusedOptimizer", checkpoint: Mapping[str, Any]) -> None:
+    """Takes the place of torch's load, which casts all state to the parameter's dtype."""
+    pre_hooks, post_hooks = torch_private.load_state_dict_hooks(optimizer)
+    checkpoint = dict(checkpoint)  # hooks may edit it
+    for hook in pre_hooks:
+        if (replaced := hook(optimizer, checkpoint)) is not None:
+            checkpoint = replaced
+    with torch.inference_mode(False):
+        groups, state = _fit(optimizer, checkpoint)
+    optimizer.__setstate__({"state": defaultdict(dict, state), "param_groups": groups})
+    for hook in post_hooks:
+        hook(optimizer)
+
+
+def _fit(optimizer: "FusedOptimizer", checkpoint: Mapping[str, Any]) -> tuple[list[Group], dict[Any, Any]]:
+    """The groups and the state, both with the live parameters."""
     if not isinstance(checkpoint.get("state"), Mapping) or "param_groups" not in checkpoint:
         raise ValueError("this is not an optimizer checkpoint: it needs the keys 'state' and 'param_groups'")
     saved_sizes = [len(group["params"]) for group in checkpoint["param_groups"]]
@@ -35,32 +66,52 @@ def fit(optimizer: "FusedOptimizer", checkpoint: Mapping[str, Any]) -> tuple[lis
             f"the checkpoint's groups have {saved_sizes} parameters, but the optimizer's have {live_sizes}. "
             "Construct the optimizer with the groups that it was saved with."
         )
+    # JSON and other formats turn the keys of the state into strings.
+    ids = {str(key) for group in checkpoint["param_groups"] for key in group["params"]}
+    by_id = {str(key): value for key, value in checkpoint["state"].items()}
+    state = {key: value for key, value in checkpoint["state"].items() if str(key) not in ids}
     groups, entries = [], []
     for live, saved in zip(optimizer.param_groups, checkpoint["param_groups"], strict=True):
-        group_entries = [dict(checkpoint["state"].get(key) or {}) for key in saved["params"]]
-        groups.append(_fit_group(optimizer, live, copy.deepcopy(saved), group_entries))
+        group_entries = [dict(by_id.get(str(key)) or {}) for key in saved["params"]]
+        groups.append(_fit_group(optimizer, live, copy.deepcopy(saved), group_entries) | {"params": live["params"]})
         entries += group_entries
 
-    bound = [group | {"params": live["params"]} for group, live in zip(groups, optimizer.param_groups, strict=True)]
-    layouts = optimizer._layouts(bound)
-    ids = {key for group in groups for key in group["params"]}
-    state = {key: value for key, value in checkpoint["state"].items() if key not in ids} | {
-        parameter.tensor: _fit_state(parameter, entry, optimizer.state.get(parameter.tensor) or {})
-        for parameter, entry in zip(optimizer._parameters(bound, layouts), entries, strict=True)
-        if entry
-    }
+    layouts = optimizer._layouts(groups)
+    names = {name for layout in layouts for name in layout.state_names}
+    strays = [key for key, value in state.items() if isinstance(value, Mapping) and names & value.keys()]
+    if strays and not any(entries):
+        raise ValueError(
+            f"the checkpoint has state under {strays[0]!r}, which none of its groups lists as a parameter. "
+            "Key the state by the ids in the groups' 'params'."
+        )
+    unknown: dict[str, str] = {}
+    for parameter, entry in zip(optimizer._parameters(groups, layouts), entries, strict=True):
+        if entry:
+            held = optimizer.state.get(parameter.tensor) or {}
+            state[parameter.tensor] = _fit_state(parameter, entry, held)
+            for name in entry.keys() - _KNOWN_KEYS - names - held.keys():
+                if isinstance(entry[name], Tensor) and entry[name].shape == parameter.tensor.shape:
+                    unknown.setdefault(name, parameter.label)
+    for name, label in unknown.items():
+        warnings.warn(
+            f"the checkpoint has {name} for {label}, which {type(optimizer).__name__} keeps but does not use. "
+            "Unless a wrapper put it there, load the checkpoint into the kind of optimizer that saved it.",
+            stacklevel=2,
+        )
     return groups, state
 
 
 def _fit_group(optimizer: "FusedOptimizer", live: Group, saved: Group, entries: list[dict[str, Any]]) -> Group:
     if saved.get("opforge_format", FORMAT) != FORMAT:
         raise ValueError(f"the checkpoint has format {saved['opforge_format']}. Upgrade opforge to read it.")
+    state_names = optimizer.state_names(live)
+    foreign.refuse_other_kinds(live, state_names, saved, entries)
     saved.pop("max_grad_norm", None)  # it belongs to the optimizer
     group_step = saved.pop("step", None)  # apex and ONNX Runtime count once for the group
     for entry in entries:
         for name in [name for name, value in entry.items() if value is None]:
             del entry[name]
-        if entry.keys() & _STEPPED_KEYS and group_step is not None:
+        if entry.keys() & {*_STEPPED_KEYS, *state_names} and group_step is not None:
             entry.setdefault("step", group_step)
     group = {key: value for key, value in live.items() if key != "params"}
     optimizer._translate_checkpoint(group, saved, entries)
@@ -84,7 +135,7 @@ def _fit_group(optimizer: "FusedOptimizer", live: Group, saved: Group, entries: 
 
 def _fit_state(parameter: Parameter, entry: dict[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
     label = parameter.label
-    stepped = entry.keys() & _STEPPED_KEYS
+    stepped = entry.keys() & {*_STEPPED_KEYS, *parameter.layout.state_names}
     if stepped and (missing := [name for name in ("step", *parameter.layout.state_names) if name not in entry]):
         raise ValueError(
             f"the checkpoint has no {missing[0]} for {label}, only {sorted(entry)}. "
@@ -92,9 +143,9 @@ def _fit_state(parameter: Parameter, entry: dict[str, Any], live: Mapping[str, A
         )
     expected = parameter.expected_dtypes()
     # A momentum buffer may be left over from before momentum was turned off.
-    if foreign := sorted(stepped - {"step", "momentum_buffer", *expected}):
+    if unkept := sorted(stepped - {"step", "momentum_buffer", *expected}):
         raise ValueError(
-            f"the checkpoint has {foreign[0]} for {label}, which this optimizer does not keep. "
+            f"the checkpoint has {unkept[0]} for {label}, which this optimizer does not keep. "
             "Load it into the kind of optimizer that saved it."
         )
     state = {name: value for name, value in entry.items() if name != "master"}

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from .options import Storage
 from .runtime.hyperparameters import Settings, learning_rate
+from .values import is_immutable
 
 Group = dict[str, Any]
 
@@ -30,35 +29,34 @@ class _Reading(NamedTuple):
 
 class GroupReader:
     def __init__(self) -> None:
-        self._readings: list[_Reading] = []
-        self._result: tuple[list[Layout], list[Settings]] = ([], [])
+        self._last: tuple[list[_Reading], tuple[list[Layout], list[Settings]]] = ([], ([], []))
 
     def read(
         self, groups: list[Group], parse: Callable[[Group], tuple[Layout, Settings]]
     ) -> tuple[list[Layout], list[Settings]]:
         """The very same lists as last time, if nothing has changed."""
-        known = self._readings
+        known, result = self._last
         readings = [
             (index < len(known) and _refresh(known[index], group)) or _Reading(_snapshot(group), *parse(group))
             for index, group in enumerate(groups)
         ]
         if len(readings) != len(known) or any(new is not old for new, old in zip(readings, known, strict=True)):
-            self._readings = readings
-            self._result = (
-                [reading.layout for reading in readings],
-                [reading.settings for reading in readings],
-            )
-        return self._result
+            result = ([reading.layout for reading in readings], [reading.settings for reading in readings])
+            self._last = readings, result  # in one assignment, so that an interrupt cannot part them
+        return result
 
 
 def _snapshot(group: Group) -> Group | None:
-    """None if a hyperparameter is a tensor, whose value can change unseen."""
+    """None if a value could change unseen, as a tensor or an array can."""
     snapshot = dict(group)
     for key, value in group.items():
-        if key not in _UNCOMPARED:
-            if any(isinstance(item, Tensor) for item in (value if isinstance(value, (list, tuple)) else (value,))):
-                return None
-            snapshot[key] = list(value) if isinstance(value, list) else value
+        if key in _UNCOMPARED or is_immutable(value):
+            continue
+        if type(value) not in (list, set, dict):
+            return None
+        if not all(map(is_immutable, value.values() if type(value) is dict else value)):
+            return None
+        snapshot[key] = value.copy()
     return snapshot
 
 
@@ -74,7 +72,7 @@ def _refresh(reading: _Reading, group: Group) -> _Reading | None:
     try:
         if snapshot != group:
             return None
-    except (RuntimeError, ValueError):  # a new array or tensor among the values
+    except (RuntimeError, TypeError, ValueError):  # a new array or tensor among the values
         return None
     old = reading.settings
     if type(lr) is float and type(old.lr) is float and lr == old.lr:

@@ -11,6 +11,7 @@ from .groups import Group
 from .optimizer import FusedOptimizer
 from .options import GroupOptions
 from .runtime import hyperparameters
+from .runtime.hyperparameters import switch
 from .runtime.launch import Launch
 from .runtime.plan import Request
 
@@ -27,6 +28,7 @@ class FusedLamb(FusedOptimizer):
     """
 
     BUILDER = FusedLambBuilder
+    _PICKLED = (*FusedOptimizer._PICKLED, "_ratios", "_had_grad")
     _ratios: Sequence[tuple[list[int], Tensor]] = ()
     _had_grad: Sequence[bool] = ()
 
@@ -44,8 +46,13 @@ class FusedLamb(FusedOptimizer):
         min_coeff: float = 0.01,
         *,
         variant: str = "deepspeed",
+        amsgrad: bool = False,
+        set_grad_none: bool = True,
         **shared: Unpack[GroupOptions],
     ) -> None:
+        if switch("amsgrad", amsgrad):
+            raise ValueError("LAMB has no AMSGrad form, here or in apex. Drop amsgrad=True.")
+        self.set_grad_none = switch("set_grad_none", set_grad_none)
         defaults = {
             "lr": lr,
             "bias_correction": bias_correction,
@@ -61,9 +68,10 @@ class FusedLamb(FusedOptimizer):
         return ("exp_avg", "exp_avg_sq")
 
     def hyperparameters(self, group: Group) -> Mapping[str, float]:
-        if group["variant"] not in ("deepspeed", "apex"):
+        variant = group["variant"].lower() if isinstance(group["variant"], str) else None
+        if variant not in ("deepspeed", "apex"):
             raise ValueError(f"variant must be 'deepspeed' or 'apex', but got {group['variant']!r}")
-        apex = group["variant"] == "apex"
+        apex = variant == "apex"
         if apex and group["eps_inside_sqrt"]:
             raise ValueError("apex's LAMB has eps outside the root. Drop eps_inside_sqrt, or use variant='deepspeed'.")
         keys = ("betas", "eps", "eps_inside_sqrt", "bias_correction", "min_coeff", "max_coeff")

@@ -1,6 +1,6 @@
 """LARS."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Unpack
 
 from torch import Tensor
@@ -57,6 +57,10 @@ class FusedLARS(FusedOptimizer):
     def hyperparameters(self, group: Group) -> Mapping[str, float]:
         values = {name: number(name, group[name]) for name in ("momentum", "lars_coeff", "eps")}
         return values | {"adapts": switch("adapt", group["adapt"])}
+
+    def _normalize_group(self, group: Group) -> None:
+        if not isinstance(group["exclude_from_weight_decay"], Collection | None):  # a generator can be read only once
+            group["exclude_from_weight_decay"] = _substrings(group["exclude_from_weight_decay"])
 
     def _exempt_from_decay(self, group: Group) -> frozenset[int]:
         substrings = _substrings(group["exclude_from_weight_decay"])

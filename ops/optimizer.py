@@ -13,11 +13,13 @@ from torch._compile import _disable_dynamo
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
+from .. import torch_private
 from ..op_builder import OptimizerBuilder
-from . import checkpoint, options
+from . import checkpoint, options, scaling
 from .groups import Group, GroupReader, Layout
 from .options import SharedOptions
 from .runtime import sharding, zero
+from .runtime.cuda import is_capturing
 from .runtime.fallback.batches import cut
 from .runtime.fallback.launch import GPU_BATCH_BYTES
 from .runtime.fallback.rounding import param_of_master
@@ -30,6 +32,7 @@ from .runtime.plan import Planner, Request
 from .runtime.rows import RowGradient
 from .runtime.step import run_update
 from .state import Parameter
+from .values import is_immutable
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -51,10 +54,11 @@ class FusedOptimizer(torch.optim.Optimizer):
     BUILDER: ClassVar[type[OptimizerBuilder]]
     _TAKES_SPARSE: ClassVar[bool] = False
     _ROW_WISE: ClassVar[bool] = False
-    _PICKLED: ClassVar[tuple[str, ...]] = ("_max_grad_norm", "_guard", "set_grad_none")
+    _PICKLED: ClassVar[tuple[str, ...]] = ("_max_grad_norm", "_editable_limit", "_guard", "set_grad_none")
 
-    # GradScaler then leaves unscaling and skipping to step(), through `grad_scale` and `found_inf`.
-    _step_supports_amp_scaling = True
+    _step_supports_amp_scaling: Any = scaling.UnscalesInStep()
+    _editable_limit: Any = None
+    """`max_grad_norm` as it was given, if that is a tensor or the like."""
     set_grad_none = True
     _served: set[str]
 
@@ -74,12 +78,15 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @property
     def max_grad_norm(self) -> float | None:
+        # Reading a GPU tensor would break a graph capture, which fixes the value anyway.
+        if self._editable_limit is not None and not is_capturing():
+            self._max_grad_norm = options.read_max_grad_norm(self._editable_limit)
         return self._max_grad_norm
 
     @max_grad_norm.setter
     def max_grad_norm(self, value: float | None) -> None:
-        unbounded = value is None or value == float("inf")
-        self._max_grad_norm = value if unbounded else number("max_grad_norm", value)
+        limit, editable = options.read_max_grad_norm(value), None if is_immutable(value) else value
+        self._max_grad_norm, self._editable_limit = limit, editable
 
     @property
     def backends(self) -> set[str]:
@@ -97,7 +104,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         norm = self._guard.norm
         if norm is None or not self.max_grad_norm:
             return None
-        doubles = any(param.dtype == torch.float64 for group in self.param_groups for param in group["params"][:1])
+        doubles = any(param.dtype == torch.float64 for group in self.param_groups for param in group["params"])
         return norm.clone() if doubles else norm.to(torch.float32, copy=True)
 
     @overload
@@ -114,10 +121,16 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._step()
         return loss
 
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch wraps each class's step with this, so it also encloses the hooks and a subclass's own step."""
+        return scaling.forgetting_scale_on_error(torch.optim.Optimizer.profile_hook_step(func))
+
     @_disable_dynamo  # the kernels are fused already, and tracing would specialize on addresses
     def _step(self) -> None:
+        limit = self.max_grad_norm or 0.0
         if not self._served:
-            needs_norms, clips = self.BUILDER.RULE.needs_norms, bool(self._max_grad_norm)
+            needs_norms, clips = self.BUILDER.RULE.needs_norms, bool(limit)
             zero.check_partitions(self.param_groups, needs_norms=needs_norms, clips=clips, row_wise=self._ROW_WISE)
         with torch.no_grad():
             layouts, settings = self._group_reader.read(self.param_groups, self._parse_group)
@@ -127,7 +140,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 launch.configure(settings, 0)
             request.finish_checks()
             scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-            controls = self._guard.controls(launches, request.grads, self._max_grad_norm or 0.0, scale, found_inf)
+            controls = self._guard.controls(launches, request.grads, limit, scale, found_inf)
             run_update(request, launches, controls)
             self._served = {launch.backend for launch in launches} or self._served
             self._after_step(request, launches)
@@ -136,13 +149,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
     def add_param_group(self, param_group: Group) -> None:
-        super().add_param_group(param_group)
+        count = len(self.param_groups)
         try:
+            super().add_param_group(param_group)
             self._admit_group(param_group)
             if "_planner" in vars(self):
-                self._load_kernels(self.param_groups)
-        except Exception:
-            self.param_groups.pop()
+                self._load_kernels([param_group])
+        except BaseException:
+            del self.param_groups[count:]
             raise
 
     @torch.no_grad()
@@ -162,35 +176,29 @@ class FusedOptimizer(torch.optim.Optimizer):
             for views in cut({"param": operands.param, "master": operands.state["master"]}, GPU_BATCH_BYTES // 4):
                 views["param"].copy_(param_of_master(views["master"], dtype, stochastic, operands.master_key))
 
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's, with values such as numpy's converted so that torch.load(weights_only=True) opens it."""
+        return checkpoint.make_portable(super().state_dict())
+
+    @_disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Reads our checkpoints and those of torch, DeepSpeed, apex and ONNX Runtime; all or nothing."""
-        fitted: dict[Any, Any] = {}
-
-        # torch would cast all state to the parameter's dtype, so it is shown none. As hooks, these two
-        # run after the user's pre-hooks and before their post-hooks.
-        def convert(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            with torch.inference_mode(False):
-                groups, state = checkpoint.fit(self, saved)
-            fitted.update(state)
-            return {"state": {}, "param_groups": groups}
-
-        with (
-            self.register_load_state_dict_pre_hook(convert),
-            self.register_load_state_dict_post_hook(lambda _: self.state.update(fitted), prepend=True),
-        ):
-            super().load_state_dict(state_dict)
+        checkpoint.load(self, state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {name: getattr(self, name) for name in self._PICKLED}
+        names = (*self._PICKLED, *torch_private.OPTIMIZER_INIT_ONLY)
+        own = (name for name in names if name in vars(self) or (hasattr(self, name) and not hasattr(type(self), name)))
+        return super().__getstate__() | {name: getattr(self, name) for name in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_planner" in vars(self):
+            vars(self).update(state)  # all at once, so that an interrupt finds the old or the new
+            return
         # torch adds "differentiable" to the defaults here, from where it would reach later groups.
-        had_key = "differentiable" in state.get("defaults", vars(self).get("defaults", ()))
-        super().__setstate__(state)
-        if not had_key:
-            self.defaults.pop("differentiable", None)
-        if "_planner" not in vars(self):
-            self._start()
+        defaults = state.get("defaults") or self.defaults
+        super().__setstate__(state | {"defaults": dict(defaults)})
+        self.defaults = defaults
+        self._start()
 
     # Hooks for our own subclasses.
 
@@ -216,8 +224,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _start(self) -> None:
         self._group_reader = GroupReader()
-        self._planner = Planner(Kernels(self.BUILDER()))
         self._served = set()
+        self._planner = Planner(Kernels(self.BUILDER()))  # last, because it marks the optimizer as started
         self._load_kernels(self.param_groups)
 
     def _admit_group(self, group: Group) -> None:
@@ -234,6 +242,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 check_dtype(f"parameter {index} of group {len(self.param_groups) - 1}", param)
         options.normalize(group)
         self._normalize_group(group)
+        options.warn_of_misspellings(group, self.defaults)
         number("lr", group["lr"])
         self._parse_group(group)
 

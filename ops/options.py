@@ -1,6 +1,8 @@
 """The options that every optimizer shares, as they stand in a parameter group."""
 
+import difflib
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypedDict
 
@@ -8,6 +10,7 @@ import torch
 
 from .runtime.hyperparameters import number, switch
 from .runtime.operands import FORMAT_OF, HALF_DTYPES
+from .values import is_immutable
 
 
 class GroupOptions(TypedDict, total=False):
@@ -30,6 +33,13 @@ _UNUSED = {
     "stochastic_rounding": False,
     "seed": 0,
     "grad_multiplier": 1.0,
+}
+
+_DTYPE_NAMED = {name: dtype for dtype, name in FORMAT_OF.items()} | {
+    "bf16": torch.bfloat16,
+    **dict.fromkeys(("fp16", "f16", "half"), torch.float16),
+    **dict.fromkeys(("fp32", "f32", "float"), torch.float32),
+    **dict.fromkeys(("fp64", "f64", "double"), torch.float64),
 }
 
 
@@ -55,7 +65,12 @@ class Storage(NamedTuple):
 def group_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
     if unknown := sorted(options.keys() - GroupOptions.__annotations__.keys()):
         raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
-    in_use = {name: value for name, value in options.items() if name == "maximize" or value != _UNUSED[name]}
+    # A tensor that equals the default now may be edited later.
+    in_use = {
+        name: value
+        for name, value in options.items()
+        if name == "maximize" or not is_immutable(value) or value != _UNUSED[name]
+    }
     defaults = {"maximize": False, **in_use}
     normalize(defaults)
     return defaults
@@ -68,6 +83,22 @@ def normalize(group: dict[str, Any]) -> None:
         group["state_dtype"] = FORMAT_OF[dtype]
     if group.get("stochastic_rounding"):
         group.setdefault("seed", 0)
+
+
+def warn_of_misspellings(group: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    """Schedulers and wrappers keep keys of their own in a group, so only a near match is suspect."""
+    known = defaults.keys() | SharedOptions.__annotations__.keys()
+    for key in map(str, group.keys() - known - {"params", "param_names"}):
+        for match in difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.85):
+            # A longer name made from ours, such as no_weight_decay, is deliberate.
+            if match not in key or key == f"{match}s":
+                warnings.warn(f"the group's key {key!r} has no effect. Did you mean {match!r}?", stacklevel=4)
+
+
+def read_max_grad_norm(value: Any) -> float | None:
+    if value is None:
+        return None
+    return math.inf if value == math.inf else number("max_grad_norm", value)
 
 
 def read_storage(group: Mapping[str, Any]) -> Storage:
@@ -90,7 +121,7 @@ def _state_dtype(group: Mapping[str, Any]) -> torch.dtype | None:
     value = group.get("state_dtype")
     if value is None:
         return None
-    for dtype, name in FORMAT_OF.items():
-        if value in (dtype, name, str(dtype)):
-            return dtype
+    name = str.__str__(value) if isinstance(value, str) else str(value)
+    if (dtype := _DTYPE_NAMED.get(name.lower().removeprefix("torch."))) is not None:
+        return dtype
     raise ValueError(f"state_dtype must be None or one of {', '.join(map(str, FORMAT_OF))}, but got {value!r}")

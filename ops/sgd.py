@@ -17,7 +17,7 @@ from .state import Parameter
 
 
 class FusedSGD(FusedOptimizer):
-    """torch.optim.SGD for dense gradients, fused. `foreach` and `fused` have no effect::
+    """torch.optim.SGD for dense gradients, fused. `foreach` and `fused` are as in Adam::
 
         g += wd*p;  buf = momentum*buf + (1 - dampening)*g, or g at first
         p -= lr * (g + momentum*buf if nesterov else buf)

@@ -16,6 +16,9 @@ from .runtime.hyperparameters import number
 from .runtime.operands import FORMAT_OF, Operands, check_dtype, check_tensor, make_variant
 from .runtime.rows import RowGradient, rows_of, split_sparse
 
+_STEP_LIMIT = 2**32 - 128
+"""The kernels count in 32 bits, and from here on fp32 rounds to 2^32."""
+
 
 @dataclass(frozen=True, slots=True)
 class Parameter:
@@ -73,6 +76,11 @@ class Parameter:
 
     def new_step(self, count: Any) -> Tensor:
         value = number(f"the step count of {self.label}", sharding.local(count))
+        if not value.is_integer() or value >= _STEP_LIMIT:
+            raise ValueError(
+                f"the step count of {self.label} must be a whole number below 2^32, but got {value!r}. "
+                "Set it to the number of updates that the parameter has had."
+            )
         return torch.full((), value, dtype=torch.float32, device=sharding.local(self.tensor).device)
 
     def complete(self, state: dict[str, Any], fills: Mapping[str, float]) -> None:
