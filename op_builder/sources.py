@@ -3,7 +3,9 @@
 Metal has no include path, NVRTC needs none this way, and the text is exactly what the cache key digests.
 """
 
+import functools
 import hashlib
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +18,7 @@ CSRC = Path(__file__).parent.parent / "csrc"
 _INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
 _ANY_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include\b[ \t]*(?:["<]([^">\n]+)[">])?', re.MULTILINE)
 _COMMENT_OR_STRING = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_STRING_OR_LINE_COMMENT = re.compile(r'"(?:\\.|[^"\\])*"|//.*')
 _PRAGMA_ONCE = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+once\b.*$", re.MULTILINE)
 
 
@@ -52,9 +55,10 @@ def without_comments(text: str) -> str:
     return _COMMENT_OR_STRING.sub(lambda match: match[1] or " ", text)
 
 
-def read_source(path: Path, errors: str = "replace") -> str:
+def read_source(path: str | Path, errors: str = "replace") -> str:
     try:
-        return path.read_text(encoding="utf-8-sig", errors=errors)
+        with open(path, encoding="utf-8", errors=errors) as file:
+            return file.read().removeprefix("\ufeff")
     except OSError as error:
         raise IncompatibleError(
             f"its source {path} cannot be read ({error.strerror})",
@@ -62,34 +66,66 @@ def read_source(path: Path, errors: str = "replace") -> str:
         ) from error
 
 
-def inline_includes(path: Path, include_paths: Sequence[Path] = (CSRC,), _open: tuple[Path, ...] = ()) -> str:
+def inline_includes(path: Path, include_paths: Sequence[Path] = (CSRC,)) -> str:
     """The file's text, with each header that is found beside it or on `include_paths` pasted in."""
-    source = read_source(path)
+    folders = [*map(os.fspath, include_paths)]
+
+    # A header is met many times. It is read once in each call, so that the next call sees an edit.
+    @functools.cache
+    def read(file: str) -> tuple[tuple[int, int], _Outline]:
+        outline, status = _outline(read_source(file), os.path.basename(file)), os.stat(file)
+        return (status.st_dev, status.st_ino), outline
+
+    @functools.cache
+    def find(name: str, beside: str) -> str | None:
+        return next(filter(os.path.isfile, (os.path.join(folder, name) for folder in (beside, *folders))), None)
+
+    def expand(file: str, being_pasted: tuple[tuple[int, int], ...]) -> str:
+        identity, outline = read(file)
+        if identity in being_pasted:
+            return ""
+        parts = []
+        for part in outline:
+            if isinstance(part, str):
+                parts.append(part)
+            elif (header := find(part.header, os.path.dirname(file))) is None:
+                parts.append(part.line)
+            else:
+                pasted = expand(header, (*being_pasted, identity))
+                parts.append(pasted and f"{pasted}\n{part.resume}")
+        return "\n".join(parts)
+
+    return expand(os.fspath(path), ())
+
+
+class _Include(NamedTuple):
+    header: str
+    line: str
+    resume: str
+    """The #line directive that follows the pasted header."""
+
+
+_Outline = tuple[str | _Include, ...]
+
+
+@functools.lru_cache(maxsize=256)
+def _outline(source: str, file_name: str) -> _Outline:
+    """Splits a file into its #include lines and the runs of lines between them."""
     # Errors name the file, but the text holds no folder: the key must not depend on where we are installed.
-    name = re.sub(r"[^\w.+-]", "_", path.name, flags=re.ASCII)
+    name = re.sub(r"[^\w.+-]", "_", file_name, flags=re.ASCII)
     body, has_pragma = _PRAGMA_ONCE.subn("", source)
-    open_files = (*_open, path.resolve())
-    lines = [f'#line 1 "{name}"']
-    in_comment = False
-    for number, line in enumerate(body.split("\n"), start=1):
-        header = None if in_comment else _find_header(line, (path.parent, *include_paths))
-        code = re.sub(r'"(?:\\.|[^"\\])*"|//.*', "", line) if not in_comment else line
-        if "/*" in code or "*/" in code:
-            in_comment = code.rfind("/*") > code.rfind("*/")
-        if header is None:
-            lines.append(line)
-        elif header.resolve() in open_files:
-            lines.append("")
-        else:
-            lines += [inline_includes(header, include_paths, open_files), f'#line {number + 1} "{name}"']
-    if has_pragma:
-        guard = "OPFORGE_ONCE_" + hashlib.sha256(source.encode()).hexdigest()[:16]
-        lines = [f"#ifndef {guard}", f"#define {guard}", *lines, "#endif"]
-    return "\n".join(lines)
-
-
-def _find_header(line: str, folders: Sequence[Path]) -> Path | None:
-    match = _INCLUDE.match(line)
-    if match is None:
-        return None
-    return next((folder / match[1] for folder in folders if (folder / match[1]).is_file()), None)
+    guard = "OPFORGE_ONCE_" + hashlib.sha256(source.encode()).hexdigest()[:16]
+    parts: list[str | _Include] = [f"#ifndef {guard}\n#define {guard}"] if has_pragma else []
+    parts.append(f'#line 1 "{name}"')
+    lines, start, in_comment = body.split("\n"), 0, False
+    for index, line in enumerate(lines):
+        if "include" in line and not in_comment and (match := _INCLUDE.match(line)):
+            parts += ["\n".join(lines[start:index])] if start < index else []
+            parts.append(_Include(match[1], line, f'#line {index + 2} "{name}"'))
+            start = index + 1
+        if "*" in line and "/" in line:
+            code = line if in_comment else _STRING_OR_LINE_COMMENT.sub("", line)
+            if "/*" in code or "*/" in code:
+                in_comment = code.rfind("/*") > code.rfind("*/")
+    parts += ["\n".join(lines[start:])] if start < len(lines) else []
+    return (*parts, "#endif") if has_pragma else tuple(parts)
