@@ -50,7 +50,7 @@ class _KernelBuilder(OpBuilder):
                 raise IncompatibleError(f"the cache cannot tell what {flag} means", "Drop it: the level is set.")
         folders = self._paths("include_paths")
         text = "\n".join(inline_includes(source, folders) for source in self._paths("sources"))
-        return Unit(self.name, text + "\n", toolchain, target, flags)
+        return Unit(self.name, text + "\n", toolchain, target, flags, users_code=True)
 
     def _obtain(self, unit: Unit, load: Callable[[Path], Any], verbose: bool, device: int = -1) -> Any:
         key = (unit.entry_name(), device)

@@ -1,6 +1,7 @@
 """The on-disk cache of built binaries: safe against races, killed builds and damaged entries."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import logging
@@ -95,10 +96,20 @@ def build_cached(recipe: Recipe, verbose: bool = False) -> Path:
                 error.log = error.log.rename(Path(tempfile.mkdtemp(prefix="opforge-log-"), LOG))
         raise
     except OSError as error:
+        if isinstance(error, FileNotFoundError):
+            raise _deleted(root) from error
+        first_aid = "Free some space there" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Make it writable"
         raise BuildError(
             f"writing to the cache {root} failed ({error.strerror or error})",
-            "Free some space there, or set OPFORGE_CACHE_DIR to another folder.",
+            f"{first_aid}, or set OPFORGE_CACHE_DIR to another folder.",
         ) from error
+
+
+def _deleted(root: Path) -> BuildError:
+    return BuildError(
+        f"the cache {root} was deleted during the build",
+        "Run the program again. Beside running jobs, empty the cache with `opforge cache clear`.",
+    )
 
 
 def build_and_load(recipe: Recipe, load: Callable[[Path], Loaded], verbose: bool = False) -> Loaded:
@@ -152,9 +163,12 @@ def build_entry(recipe: Recipe, entry: Path, verbose: bool = False) -> Path:
             stale = entry.rename(entry.with_name(f"{entry.name}.tmp-{_unique()}"))
             shutil.rmtree(stale, ignore_errors=True)
         work.rename(entry)
-    except CompileError as error:
-        with contextlib.suppress(OSError):
-            error.log = (work / LOG).replace(failure_log)
+    except BuildError as error:
+        if not work.exists():
+            raise _deleted(entry.parent) from error
+        if isinstance(error, CompileError):
+            with contextlib.suppress(OSError):
+                error.log = (work / LOG).replace(failure_log)
         raise
     finally:
         shutil.rmtree(work, ignore_errors=True)

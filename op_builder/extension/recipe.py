@@ -18,6 +18,7 @@ from ..errors import CompileError, IncompatibleError, LoadError
 from ..sources import scan_includes
 from ..toolchains import architectures, cpu_isa, nvcc
 from ..toolchains import host as host_compiler
+from ..toolchains.diagnostics import addressing_the_author
 from ..toolchains.ninja import Command, find_ninja, run_ninja
 from . import loader as extension_loader
 
@@ -134,7 +135,8 @@ class Extension(cache.Recipe):
             link += [word for path in cuda_libraries for word in (f"-L{path}", "-Xlinker", f"-rpath={path}")]
             link += runtimes[:1] or ["-lcudart"]
         commands = [*compiles, Command([*link, "-o", _OUTPUT], _OUTPUT, objects)]
-        run_ninja(commands, folder)
+        with addressing_the_author(self.op, folder / cache.LOG):
+            run_ninja(commands, folder)
 
         if scan_includes(self.sources, self.include_paths).digest != self.scan().digest:
             raise CompileError("a source changed while it was being compiled", "Load the op again.")

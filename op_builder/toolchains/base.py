@@ -9,6 +9,7 @@ from typing import ClassVar, Literal, TypeVar
 from ..cache import entries as cache
 from ..cache import folder as cache_folder
 from ..errors import LoadError
+from .diagnostics import addressing_the_author
 
 Loaded = TypeVar("Loaded")
 
@@ -17,6 +18,8 @@ class Toolchain(ABC):
     """Compiles one self-contained text for one target."""
 
     BACKEND: ClassVar[str]
+    FLAGS_FOR_USERS_CODE: ClassVar[tuple[str, ...]] = ()
+    """They make errors of the warnings that mean a crash at run time."""
 
     @abstractmethod
     def targets(self) -> Sequence[str]:
@@ -42,16 +45,27 @@ class Toolchain(ABC):
 
 
 class Unit(cache.Recipe):
-    """One text, compiled by a toolchain for a target."""
+    """One text, compiled by a toolchain for a target.
+
+    With `users_code`, the build shows the compiler's warnings, and a missing `return` is an error.
+    """
 
     def __init__(
-        self, op: str, source: str, toolchain: Toolchain, target: str | None = None, flags: Sequence[str] = ()
+        self,
+        op: str,
+        source: str,
+        toolchain: Toolchain,
+        target: str | None = None,
+        flags: Sequence[str] = (),
+        *,
+        users_code: bool = False,
     ) -> None:
         super().__init__(op, target or toolchain.targets()[0])
         self.source = source
         self.toolchain = toolchain
-        self.extra_flags = flags
-        self.flags = [*toolchain.flags(self.target), *flags]
+        self.users_code = users_code
+        self.extra_flags = [*(toolchain.FLAGS_FOR_USERS_CODE if users_code else ()), *flags]
+        self.flags = [*toolchain.flags(self.target), *self.extra_flags]
 
     def inputs(self) -> Sequence[str]:
         return [self.source, *self.flags]
@@ -63,7 +77,8 @@ class Unit(cache.Recipe):
         self.toolchain.check()
 
     def build(self, folder: Path) -> cache.Built:
-        return self.toolchain.compile(self.source, self.flags, folder)
+        with addressing_the_author(self.op, folder / cache.LOG) if self.users_code else contextlib.nullcontext():
+            return self.toolchain.compile(self.source, self.flags, folder)
 
     def ready_binaries(self) -> Iterator[tuple[Literal["prebuilt", "cached"], Path]]:
         """("prebuilt" or "cached", path) for each finished binary that runs here, in order of preference."""

@@ -40,6 +40,11 @@ def find_compiler() -> list[str]:
         program, arguments = named, []
     if found := shutil.which(program):
         return [os.path.abspath(found), *arguments]
+    if arguments and shutil.which(arguments[0]):  # a launcher, such as ccache, before a compiler that is there
+        raise IncompatibleError(
+            f"CXX={named!r} starts with {program}, which is not installed",
+            f"Install {program}, or set CXX={shlex.join(arguments)!r}.",
+        )
     raise IncompatibleError(f"CXX={named!r} is not a program", "Set CXX to a C++ compiler, or unset it.")
 
 
@@ -112,6 +117,7 @@ class HostToolchain(Toolchain):
     """Builds a shared library with a C interface, for a named instruction set."""
 
     BACKEND = "cpu"
+    FLAGS_FOR_USERS_CODE = ("-Werror=return-type",)
 
     def __init__(self, isas: Sequence[str] | None = None) -> None:
         self._isas = isas

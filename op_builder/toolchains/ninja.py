@@ -1,8 +1,7 @@
-"""Runs compiler commands through ninja, and turns a failure into an error that can be acted on."""
+"""Runs compiler commands through ninja, within a time limit."""
 
 import contextlib
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -13,14 +12,7 @@ from pathlib import Path
 from .. import switches
 from ..cache.entries import LOG
 from ..errors import CompileError, IncompatibleError
-
-_ERROR_LINE = re.compile(
-    r"(^|[\s:])(error|fatal)( #?[\w-]+)?\s*:|undefined reference|cannot find|No space left|: not found", re.IGNORECASE
-)
-# As GCC, the shell, clang and ninja report SIGKILL, and as the compilers report a failed allocation.
-_KILLED = re.compile(
-    r"Killed signal|^Killed$|: Killed$|signal 9|\[code=(137|265)\]|: out of memory|memory exhausted", re.MULTILINE
-)
+from .diagnostics import explain_failure
 
 
 @dataclass(frozen=True)
@@ -69,21 +61,6 @@ def run_ninja(commands: Sequence[Command], folder: Path, timeout: float | None =
             _stop(process)
     if process.returncode != 0:
         raise explain_failure((folder / LOG).read_text(errors="replace"))
-
-
-def explain_failure(log: str) -> CompileError:
-    # ninja echoes each command after its progress mark and after FAILED; those lines are not diagnostics.
-    echo = re.compile(r"^(\[\d+/\d+\] .*|FAILED: .*\n.*|ninja: build stopped.*)$", re.MULTILINE)
-    lines = [line.strip() for line in echo.sub("", log).splitlines() if line.strip()]
-    first = next(filter(_ERROR_LINE.search, lines), lines[0] if lines else "it printed nothing")
-    if _KILLED.search(log):
-        return CompileError(
-            f"the compiler was killed, probably for lack of memory: {first}",
-            "Lower MAX_JOBS, or free some memory.",
-        )
-    if "No space left" in log:
-        return CompileError(f"the disk is full: {first}", "Free some space, or set OPFORGE_CACHE_DIR.")
-    return CompileError(f"the compiler failed: {first}", "Correct the source, or set CXX to another compiler.")
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:

@@ -8,10 +8,10 @@ from typing import Any
 
 from .. import switches
 from ..cache.entries import LOG, Built
-from ..errors import CompileError, IncompatibleError
+from ..errors import IncompatibleError
 from .architectures import OLDEST_CAPABILITY, runnable_on
 from .base import Toolchain
-from .ninja import explain_failure
+from .diagnostics import explain_failure
 
 _INSTALL = "Install `cuda-bindings` and NVRTC: they are opforge's `cuda13` extra (`cuda12` for a CUDA 12 torch)."
 _OLDEST_VERSION = (12, 1)  # the first to allow 32 KB of kernel arguments
@@ -46,6 +46,7 @@ class NvrtcToolchain(Toolchain):
     """Builds a cubin for `sm_XY`, or PTX for `compute_XY`, for a GPU of the given capability (90 for 9.0)."""
 
     BACKEND = "cuda"
+    FLAGS_FOR_USERS_CODE = ("--diag-error=117,940",)  # a `return` without a value, and a missing one
 
     def __init__(self, capability: int) -> None:
         self.capability = capability
@@ -94,9 +95,7 @@ class NvrtcToolchain(Toolchain):
             log_text = log.rstrip(b"\0").decode(errors="replace")
             (folder / LOG).write_text(log_text, encoding="utf-8")
             if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-                raise CompileError(
-                    explain_failure(log_text or status.name).cause, "Correct the source, or update NVRTC."
-                )
+                raise explain_failure(log_text or status.name, "Correct the source, or update NVRTC.")
             if any(re.match(r"-arch=compute_", flag) for flag in flags):
                 binary, image = folder / "unit.ptx", _read(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
             else:

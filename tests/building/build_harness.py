@@ -35,6 +35,18 @@ def answer_source(value):
     return f'extern "C" int answer() {{ return {value}; }}\n'
 
 
+def module_source(value, before=""):
+    return f"""{before}
+#include <Python.h>
+#define JOIN(a, b) a##b
+#define INIT(name) JOIN(PyInit_, name)
+static PyObject* answer(PyObject*, PyObject*) {{ return PyLong_FromLong({value}); }}
+static PyMethodDef methods[] = {{{{"answer", answer, METH_NOARGS, nullptr}}, {{}}}};
+static PyModuleDef module = {{PyModuleDef_HEAD_INIT, "answer", nullptr, -1, methods}};
+PyMODINIT_FUNC INIT(TORCH_EXTENSION_NAME)() {{ return PyModule_Create(&module); }}
+"""
+
+
 def builder_of(*sources, base=CPUKernelBuilder, name="answer", **members):
     """Each list among `members` becomes a method that returns it."""
     members = {"sources": [*sources], **members}

@@ -201,5 +201,5 @@ def test_paths_and_flags_stay_text(tmp_path, monkeypatch):
 def test_this_cpus_features_are_read_without_a_process():
     assert cpu_isa.cpu_features()
     if sys.platform == "linux":
-        code = "import sys\nfrom opforge.op_builder import cpu_isa\ncpu_isa.usable_isas()\n"
+        code = "import sys\nfrom opforge.op_builder.toolchains import cpu_isa\ncpu_isa.usable_isas()\n"
         assert run(code + "print('cpuinfo' in sys.modules)") == "False"

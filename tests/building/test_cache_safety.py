@@ -214,7 +214,7 @@ def test_builders_import_without_torch():
 @pytest.mark.skipif(len(cpu_isa.supported_isas()) < 2 or "avx2" not in cpu_isa.platform_isas(), reason="needs AVX2")
 def test_a_lesser_cpu_never_gets_a_better_ones_binary(source):
     source.write_text("#ifdef __AVX2__\n" + answer_source(2) + "#else\n" + answer_source(1) + "#endif\n")
-    lesser = "from opforge.op_builder import cpu_isa\ncpu_isa.cpu_features = frozenset\n"
+    lesser = "from opforge.op_builder.toolchains import cpu_isa\ncpu_isa.cpu_features = frozenset\n"
     assert run(PRINT_ANSWER) == "2"
     assert run(lesser + PRINT_ANSWER) == "1"
     _, error = start(lesser + PRINT_ANSWER, OPFORGE_CPU_ISA="avx2").communicate()

@@ -17,6 +17,7 @@ from build_harness import (
     command,
     entries,
     import_example,
+    module_source,
     run,
     write,
 )
@@ -32,18 +33,6 @@ from opforge.op_builder import (
     torch_build,
 )
 from opforge.op_builder.toolchains import architectures, nvcc
-
-
-def module_source(value, before=""):
-    return f"""{before}
-#include <Python.h>
-#define JOIN(a, b) a##b
-#define INIT(name) JOIN(PyInit_, name)
-static PyObject* answer(PyObject*, PyObject*) {{ return PyLong_FromLong({value}); }}
-static PyMethodDef methods[] = {{{{"answer", answer, METH_NOARGS, nullptr}}, {{}}}};
-static PyModuleDef module = {{PyModuleDef_HEAD_INIT, "answer", nullptr, -1, methods}};
-PyMODINIT_FUNC INIT(TORCH_EXTENSION_NAME)() {{ return PyModule_Create(&module); }}
-"""
 
 
 def extension_of(*sources, base=OpBuilder, **members):
