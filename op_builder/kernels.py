@@ -2,20 +2,18 @@
 
 import functools
 from abc import abstractmethod
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Hashable
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from .builder import OpBuilder, Readiness
+from .cache.entries import load_once
 from .errors import IncompatibleError, LoadError
 from .kernel_calls import CpuFunction, CudaKernel, find_prototypes
 from .sources import inline_includes
 from .toolchains.base import Toolchain, Unit
 from .toolchains.host import HostToolchain, open_library
 from .torch_build import import_torch
-
-_modules: dict[tuple[str, int], Any] = {}
 
 
 class _KernelBuilder(OpBuilder):
@@ -52,13 +50,8 @@ class _KernelBuilder(OpBuilder):
         text = "\n".join(inline_includes(source, folders) for source in self._paths("sources"))
         return Unit(self.name, text + "\n", toolchain, target, flags, users_code=True)
 
-    def _obtain(self, unit: Unit, load: Callable[[Path], Any], verbose: bool, device: int = -1) -> Any:
-        key = (unit.entry_name(), device)
-        if key not in _modules:
-            if not any(unit.ready_binaries()):
-                self._require_own_consent()
-            _modules[key] = unit.load(load, verbose)
-        return _modules[key]
+    def _declared_inputs(self) -> Hashable:
+        return self._unit(self._home_toolchain()).entry_name()
 
 
 class CPUKernelBuilder(_KernelBuilder):
@@ -72,7 +65,7 @@ class CPUKernelBuilder(_KernelBuilder):
 
     def _load_native(self, verbose: bool) -> Any:
         unit = self._unit(self._home_toolchain())
-        library = self._obtain(unit, open_library, verbose)
+        library = load_once(unit, open_library, self._require_own_consent, verbose)
         prototypes = [each for each in find_prototypes(unit.source) if hasattr(library, each.name)]
         return _namespace({each.name: CpuFunction(each, library[each.name]) for each in prototypes}, "")
 
@@ -93,7 +86,13 @@ class CUDAKernelBuilder(_KernelBuilder):
             device = import_torch().device("cuda", index)
             with self._naming_errors():
                 unit = self._unit(_runtime().toolchain_for(device))
-                return self._obtain(unit, lambda binary: _runtime().CudaModule(binary, device), verbose, index)
+                return load_once(
+                    unit,
+                    lambda binary: _runtime().CudaModule(binary, device),
+                    self._require_own_consent,
+                    verbose,
+                    index,
+                )
 
         module_on(_home_index())
         prototypes = find_prototypes(self._unit(self._home_toolchain()).source)

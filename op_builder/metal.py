@@ -2,22 +2,19 @@
 
 import pkgutil
 import re
-import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
-from .builder import OpBuilder, Readiness, logger
-from .errors import BuildError, CompileError, IncompatibleError, LoadError
+from .builder import OpBuilder, Readiness
+from .declarations import logger
+from .errors import CompileError, IncompatibleError, LoadError
+from .loading import memo
 from .sources import inline_includes
 from .torch_build import import_torch
 
 ShaderCompiler = Callable[[str], Any]
-
-_libraries: dict[tuple[ShaderCompiler, str], Any] = {}
-"""By compiler and text. A text that failed has the compiler's exception here."""
-_lock = threading.Lock()
 
 
 def require_mps() -> None:
@@ -38,16 +35,17 @@ def compile_library(op: str, source: str, verbose: bool = False) -> Any:
     """Compiles each text once in a process, whether or not that succeeds."""
     compiler = find_shader_compiler()
     source = source.encode("ascii", "replace").decode()  # torch takes no other text; comments lose nothing by it
-    with _lock:
-        if (compiler, source) not in _libraries:
+    compiled = memo("shader", compiler)
+    with compiled.lock:
+        if source not in compiled.loaded:
             start = time.perf_counter()
             try:
-                _libraries[compiler, source] = compiler(source)
+                compiled.loaded[source] = compiler(source)
             except (SyntaxError, RuntimeError) as error:  # a mistake in the shader is a SyntaxError
-                _libraries[compiler, source] = error.with_traceback(None)
+                compiled.loaded[source] = error.with_traceback(None)
             if verbose:
                 logger.warning("opforge: the Metal compiler took %.2f s for %s", time.perf_counter() - start, op)
-        library = _libraries[compiler, source]
+        library = compiled.loaded[source]
     if isinstance(library, Exception):
         lines = str(library).strip().splitlines() or ["it printed nothing"]
         first = next((line for line in lines if re.search(r"\berror:", line)), lines[0])
@@ -127,8 +125,5 @@ class MetalOpBuilder(MPSOpBuilder):
             find_kernel(library, name)
         return library
 
-    def _attempt(self) -> tuple[Any, ...]:
-        try:
-            return (type(self), self.name, find_shader_compiler(), self._shader())
-        except BuildError as error:
-            return (type(self), self.name, error.cause)
+    def _declared_inputs(self) -> Hashable:
+        return find_shader_compiler(), self._shader()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from . import registry, switches
 from .builder import OpBuilder
-from .cache import entries as cache
+from .cache.entries import MANIFEST, build_entry
 from .errors import BuildError
 from .optimizer_builder import OptimizerBuilder
 from .tensor_reader import tensor_reader_unit
@@ -89,8 +89,8 @@ def prebuild(folder: Path) -> None:
     def build(unit: Unit) -> str:
         unit.check()
         entry = fresh / unit.entry_name(prebuilt=True)
-        binary = cache.build_entry(unit, entry)
-        for file in set(entry.iterdir()) - {binary, entry / cache.MANIFEST}:
+        binary = build_entry(unit, entry, prebuilt=True)
+        for file in set(entry.iterdir()) - {binary, entry / MANIFEST}:
             file.unlink()
         return "prebuilt"
 

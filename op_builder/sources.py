@@ -51,6 +51,11 @@ def scan_includes(sources: Sequence[Path], include_paths: Sequence[Path]) -> Sca
     return Scan(texts, digest.hexdigest(), frozenset(elsewhere))
 
 
+def included_names(text: str) -> list[str]:
+    """Of the headers that the text includes, whatever #if surrounds them."""
+    return [name for name in _ANY_INCLUDE.findall(text) if name]
+
+
 def without_comments(text: str) -> str:
     return _COMMENT_OR_STRING.sub(lambda match: match[1] or " ", text)
 

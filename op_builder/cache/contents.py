@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from . import entries as cache
+from .entries import LOG, MANIFEST, locked
 
-_OURS = re.compile(r"([\w-]+-[0-9a-f]{24})(\.tmp-[0-9a-f]{12}|\.failed\.log)?", re.ASCII)
+_OURS = re.compile(r"([\w-]+-[0-9a-f]{24})(?:\.[0-9a-f]{8})?(\.tmp-[0-9a-f]{12}|\.failed\.log)?", re.ASCII)
 
 
 class Entry(NamedTuple):
@@ -17,6 +17,7 @@ class Entry(NamedTuple):
     op: str
     target: str
     size: int
+    compiler: str | None = None
 
 
 class Cleared(NamedTuple):
@@ -27,42 +28,43 @@ class Cleared(NamedTuple):
 
 
 def entries(root: Path) -> Iterator[Entry]:
-    for path, name in _ours(root):
-        if path.name == name:
+    for path, _, is_entry in _ours(root):
+        if is_entry:
             try:
-                manifest = json.loads((path / cache.MANIFEST).read_text())
-                yield Entry(path, str(manifest["op"]), str(manifest["target"]), _size(path))
-            except (OSError, ValueError, KeyError, TypeError):
+                manifest = json.loads((path / MANIFEST).read_text())
+                compiler = manifest.get("depends_on", {}).get("compiler")
+                yield Entry(path, str(manifest["op"]), str(manifest["target"]), _size(path), compiler)
+            except (OSError, ValueError, KeyError, TypeError, AttributeError):
                 yield Entry(path, "(damaged)", "", _size(path))
 
 
 def clear(root: Path) -> Cleared:
     """Running jobs keep what they have mapped. Lock files stay: removing one would let two builders in."""
     count, size, kept = 0, 0, []
-    for path, name in _ours(root):
+    for path, key, is_entry in _ours(root):
         try:
-            with cache.locked(root / name, wait=False):
+            with locked(root / key, wait=False):
                 freed = _size(path)
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
-            count, size = count + (path.name == name), size + freed
+            count, size = count + is_entry, size + freed
         except FileNotFoundError:
             continue
         except TimeoutError:
-            kept.append(f"{name} is being built")
+            kept.append(f"{key} is being built")
         except OSError as error:
             kept.append(f"{path.name} cannot be removed ({error.strerror})")
     return Cleared(count, size, list(dict.fromkeys(kept)))
 
 
-def _ours(root: Path) -> Iterator[tuple[Path, str]]:
-    """Each entry, abandoned build and failure log, with the name of its entry."""
+def _ours(root: Path) -> Iterator[tuple[Path, str, bool]]:
+    """Each entry, abandoned build and failure log, with its key and whether it is an entry."""
     for path in sorted(root.iterdir()) if root.is_dir() else ():
         match = _OURS.fullmatch(path.name)
         if match is None or path.is_symlink():
             continue
-        marks = (root / f"{match[1]}.lock", path / cache.LOG)
+        marks = (root / f"{match[1]}.lock", path / LOG)
         if match[2] or any(map(Path.exists, marks)):
-            yield path, match[1]
+            yield path, match[1], not match[2]
 
 
 def _size(path: Path) -> int:

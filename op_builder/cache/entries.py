@@ -1,30 +1,38 @@
-"""The on-disk cache of built binaries: safe against races, killed builds and damaged entries."""
+"""The on-disk cache of built binaries: safe against races, killed builds and damaged entries.
+
+An entry is named "<key>.<dependencies>". The key digests the sources and the flags, and is known before a build. The
+rest digests the compiler and the other files that it read, so that going back to any of them finds its entry again.
+"""
 
 import contextlib
 import errno
 import hashlib
 import json
 import logging
+import os
 import platform
 import re
 import shutil
 import sys
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Literal, TypeVar
 
 from ..errors import BuildError, CompileError, LoadError
-from . import folder as cache_folder
+from ..loading import memo
+from . import dependencies, folder
+from .folder import cache_root, distrust, make_folder, private_root, why_unusable
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 LOG = "build.log"
 _QUIET_WAIT_SECONDS = 3
 
 Loaded = TypeVar("Loaded")
+Readiness = Literal["prebuilt", "cached", "buildable"]
 
 logger = logging.getLogger("opforge")
 
@@ -33,7 +41,7 @@ logger = logging.getLogger("opforge")
 class Built:
     binary: Path
     command: str
-    headers: Sequence[Path] = ()
+    headers: Collection[str] = ()
     """Files that the compiler read and the key does not cover."""
 
 
@@ -60,7 +68,24 @@ class Recipe(ABC):
     def build(self, folder: Path) -> Built:
         """Compiles in the empty `folder`, writing the compiler's output to `folder / LOG`."""
 
+    @abstractmethod
+    def outside_files(self) -> Collection[str]:
+        """Where the compiler may look for headers and libraries that the key does not cover."""
+
+    def ready_binaries(self) -> Iterator[tuple[Readiness, Path]]:
+        """("prebuilt" or "cached", path) for each finished binary that runs here, in order of preference."""
+        if binary := find_cached(self):
+            yield "cached", binary
+
+    def load_ready(self, load: Callable[[Path], Loaded]) -> Loaded | None:
+        for _, binary in self.ready_binaries():
+            # A prebuilt binary may need a newer system, and a cached one may be cleared under us.
+            with contextlib.suppress(LoadError):
+                return load(binary)
+        return None
+
     def entry_name(self, prebuilt: bool = False) -> str:
+        """The key. It is the whole name of a prebuilt entry, which depends on nothing of the machine that built it."""
         # A wheel serves many versions of the C library; the loader refuses one that is too old.
         libc = "" if prebuilt else " ".join(platform.libc_ver()) if sys.platform == "linux" else ""
         key = json.dumps([FORMAT, sys.platform, libc, self.target, *self.inputs()])
@@ -69,27 +94,27 @@ class Recipe(ABC):
 
 
 def find_prebuilt(recipe: Recipe) -> Path | None:
-    return _verified_binary(cache_folder.PREBUILT / recipe.entry_name(prebuilt=True), None)
+    return _verified_binary(folder.PREBUILT / recipe.entry_name(prebuilt=True), recipe)
 
 
 def find_cached(recipe: Recipe) -> Path | None:
     """Takes no lock, starts no process and writes nothing."""
-    return _find_in(cache_folder.cache_root(), recipe)
+    return _find_in(cache_root(), recipe)
 
 
 def build_cached(recipe: Recipe, verbose: bool = False) -> Path:
     """Builds into the cache, unless another process does so first."""
     recipe.check()
-    root = cache_folder.cache_root()
-    reason = cache_folder.why_unusable(root)
+    root = cache_root()
+    reason = why_unusable(root)
     try:
         if reason:
             logger.warning("opforge: %s, so this build is not kept. Set OPFORGE_CACHE_DIR to keep it.", reason)
-            root = cache_folder.private_root()
-        cache_folder.make_folder(root)
-        entry = root / recipe.entry_name()
-        with locked(entry):
-            return _find_in(root, recipe) or build_entry(recipe, entry, verbose)
+            root = private_root()
+        make_folder(root)
+        key = root / recipe.entry_name()
+        with locked(key):
+            return _find_in(root, recipe) or build_entry(recipe, key, verbose)
     except CompileError as error:
         if reason and error.log:  # the private folder goes when this process ends, and the reader comes later
             with contextlib.suppress(OSError):
@@ -123,21 +148,46 @@ def build_and_load(recipe: Recipe, load: Callable[[Path], Loaded], verbose: bool
     return load(build_cached(recipe, verbose))  # the cache was cleared in between
 
 
+def load_once(
+    recipe: Recipe,
+    load: Callable[[Path], Loaded],
+    before_build: Callable[[], None],
+    verbose: bool = False,
+    device: Hashable = None,
+) -> Loaded:
+    """Loads from memory, else from disk, else builds. Memory still serves after the cache has been cleared."""
+    held: dict[Path, tuple[Loaded, Any]] = memo("binary", recipe.entry_name(), cache_root(), device).loaded
+    for loaded, manifest in list(held.values()):
+        if _is_current(manifest, recipe):
+            return loaded
+
+    def load_and_hold(binary: Path) -> Loaded:
+        loaded = load(binary)
+        with contextlib.suppress(OSError):
+            held[binary] = loaded, json.loads(binary.with_name(MANIFEST).read_text())
+        return loaded
+
+    if (ready := recipe.load_ready(load_and_hold)) is not None:
+        return ready
+    before_build()
+    return build_and_load(recipe, load_and_hold, verbose)
+
+
 @contextlib.contextmanager
-def locked(entry: Path, wait: bool = True) -> Iterator[None]:
-    """An OS lock on one entry. It dies with its holder, so it is never stale.
+def locked(key: Path, wait: bool = True) -> Iterator[None]:
+    """An OS lock on the entries of one key. It dies with its holder, so it is never stale.
 
     Raises TimeoutError if it is taken and `wait` is False.
     """
     import filelock
 
-    lock = filelock.FileLock(f"{entry}.lock", mode=0o664)
+    lock = filelock.FileLock(f"{key}.lock", mode=0o664)
     try:
         lock.acquire(timeout=_QUIET_WAIT_SECONDS if wait else 0)
     except filelock.Timeout:
         if not wait:
             raise
-        logger.warning("opforge: waiting for another process that is building %s", entry)
+        logger.warning("opforge: waiting for another process that is building %s", key)
         lock.acquire()
     try:
         yield
@@ -145,27 +195,27 @@ def locked(entry: Path, wait: bool = True) -> Iterator[None]:
         lock.release()
 
 
-def build_entry(recipe: Recipe, entry: Path, verbose: bool = False) -> Path:
-    """Builds beside `entry` and renames the result into place. The caller holds the entry's lock."""
+def build_entry(recipe: Recipe, key: Path, verbose: bool = False, prebuilt: bool = False) -> Path:
+    """Builds beside `key` and renames the result into place. The caller holds the key's lock."""
     # A killed build's compiler may still be writing, so each build has a folder of its own.
-    for abandoned in entry.parent.glob(f"{entry.name}.tmp-*"):
+    for abandoned in key.parent.glob(f"{key.name}.tmp-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
-    work = entry.with_name(f"{entry.name}.tmp-{_unique()}")
-    cache_folder.make_folder(work)
-    failure_log = entry.with_name(f"{entry.name}.failed.log")
+    work = _temporary(key)
+    make_folder(work)
+    failure_log = key.with_name(f"{key.name}.failed.log")
     if verbose:
         print(f"opforge: building {recipe.op} for {recipe.target}", file=sys.stderr)
     try:
-        binary_name = _fill(work, recipe)
+        manifest = _fill(work, recipe, key.name, prebuilt)
+        entry = key.with_name(manifest["entry"])
         if entry.is_symlink() or entry.is_file():
             entry.unlink()
         elif entry.exists():
-            stale = entry.rename(entry.with_name(f"{entry.name}.tmp-{_unique()}"))
-            shutil.rmtree(stale, ignore_errors=True)
+            shutil.rmtree(entry.rename(_temporary(key)), ignore_errors=True)
         work.rename(entry)
     except BuildError as error:
         if not work.exists():
-            raise _deleted(entry.parent) from error
+            raise _deleted(key.parent) from error
         if isinstance(error, CompileError):
             with contextlib.suppress(OSError):
                 error.log = (work / LOG).replace(failure_log)
@@ -173,71 +223,78 @@ def build_entry(recipe: Recipe, entry: Path, verbose: bool = False) -> Path:
     finally:
         shutil.rmtree(work, ignore_errors=True)
     failure_log.unlink(missing_ok=True)
-    return entry / binary_name
+    return entry / str(manifest["binary"])
 
 
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _temporary(key: Path) -> Path:
+    return key.with_name(f"{key.name}.tmp-{os.urandom(6).hex()}")
 
 
-def headers_unchanged(digests: dict[str, str]) -> bool:
-    try:
-        return all(file_digest(Path(header)) == digest for header, digest in digests.items())
-    except OSError:
-        return False
-
-
-def _unique() -> str:
-    import uuid
-
-    return uuid.uuid4().hex[:12]
-
-
-def _fill(work: Path, recipe: Recipe) -> str:
+def _fill(work: Path, recipe: Recipe, key: str, prebuilt: bool) -> dict[str, Any]:
+    """Builds in `work`, and writes and returns the manifest."""
+    before = dependencies.marks(recipe.outside_files())
     built = recipe.build(work)
-    checksum = file_digest(built.binary)
+    if not dependencies.unchanged(before):
+        raise CompileError("a header or a library changed while it was being compiled", "Load the op again.")
+    checksum = dependencies.file_digest(built.binary)
     # dlopen knows libraries by path, so a rebuilt binary needs a new one.
     binary = built.binary.rename(work / f"{checksum[:12]}{built.binary.suffix}")
+    depends_on = {
+        "compiler": recipe.compiler_fingerprint(),
+        "environment": dependencies.environment(),
+        "files": {**dependencies.marks(built.headers), **before},
+    }
     manifest = {
         "format": FORMAT,
-        "entry": work.name.partition(".tmp-")[0],
+        "entry": key if prebuilt else f"{key}.{hashlib.sha256(json.dumps(depends_on).encode()).hexdigest()[:8]}",
         "op": recipe.op,
         "target": recipe.target,
         "binary": binary.name,
         "checksum": checksum,
-        "compiler": recipe.compiler_fingerprint(),
         "command": built.command,
-        "headers": {str(header): file_digest(header) for header in built.headers},
+        "depends_on": None if prebuilt else depends_on,
     }
     (work / MANIFEST).write_text(json.dumps(manifest, indent=1))
     for file in (binary, work / MANIFEST):
         file.chmod(file.stat().st_mode & ~0o002)
-    return binary.name
+    return manifest
 
 
 def _find_in(root: Path, recipe: Recipe) -> Path | None:
-    entry = root / recipe.entry_name()
+    prefix = f"{recipe.entry_name()}."
     try:
-        if cache_folder.distrust(root) or cache_folder.distrust(entry):
-            return None
-        binary = _verified_binary(entry, recipe.compiler_fingerprint())
-        return None if binary is None or cache_folder.distrust(binary) else binary
+        names = [] if distrust(root) else [name for name in os.listdir(root) if name.startswith(prefix)]
     except OSError:
         return None
+    for entry in map(root.joinpath, sorted(names)):
+        with contextlib.suppress(OSError):
+            if (binary := _verified_binary(entry, recipe)) and not distrust(entry) and not distrust(binary):
+                return binary
+    return None
 
 
-def _verified_binary(entry: Path, compiler: str | None) -> Path | None:
+def _verified_binary(entry: Path, recipe: Recipe) -> Path | None:
     try:
         manifest = json.loads((entry / MANIFEST).read_text())
         binary: Path = entry / manifest["binary"]
         sound = (
             manifest["entry"] == entry.name
             and binary.parent == entry
-            and compiler in (None, manifest["compiler"])
-            and file_digest(binary) == manifest["checksum"]
-            and headers_unchanged(manifest["headers"])
+            and _is_current(manifest, recipe)
+            and dependencies.file_digest(binary) == manifest["checksum"]
         )
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
     return binary if sound else None
+
+
+def _is_current(manifest: Any, recipe: Recipe) -> bool:
+    """Whether building the recipe now would give the entry again."""
+    if (built_with := manifest["depends_on"]) is None:
+        return True
+    if (compiler := recipe.compiler_fingerprint()) is not None:
+        same_tools = built_with["compiler"] == compiler
+    else:
+        # With no compiler here, any compiler's entry serves, unless other variables would have chosen other files.
+        same_tools = built_with["environment"] == dependencies.environment() or not any(built_with["files"].values())
+    return same_tools and dependencies.unchanged(built_with["files"])

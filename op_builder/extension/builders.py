@@ -4,10 +4,6 @@ from collections.abc import Sequence
 
 from .. import torch_build
 from ..builder import OpBuilder
-from ..errors import IncompatibleError
-from ..toolchains import architectures
-
-_WITHOUT_GPU_OR_LIST = "8.0+PTX"
 
 
 class CPUOpBuilder(OpBuilder):
@@ -40,7 +36,7 @@ class CUDAOpBuilder(OpBuilder):
 
     def compute_capability_args(self, cross_compile_archs: str | None = None) -> list[str]:
         """nvcc's flags for TORCH_CUDA_ARCH_LIST, or else for the given list, and for the GPUs here."""
-        return architecture_flags(self, cross_compile_archs)
+        return self._architecture_flags(cross_compile_archs)
 
     def filter_ccs(self, ccs: list[str]) -> Sequence[Sequence[str]]:
         """Override it to drop capabilities ("8.0", "9.0+PTX") that the sources cannot serve."""
@@ -53,17 +49,5 @@ class CUDAOpBuilder(OpBuilder):
     def _wants_cuda(self) -> bool:
         return not self.build_for_cpu
 
-
-def architecture_flags(builder: OpBuilder, default: str | None = None) -> list[str]:
-    targets = architectures.requested() or architectures.parse(default or "", "cross_compile_archs")
-    if builder.jit_mode or not targets:
-        targets += [f"sm_{capability}" for capability in architectures.unserved(targets)]
-    listed = architectures.as_listed(targets) or [_WITHOUT_GPU_OR_LIST]
-    if isinstance(builder, CUDAOpBuilder):
-        kept = [cc if isinstance(cc, str) else ".".join(cc) for cc in builder.filter_ccs(list(listed))]
-        if not kept:
-            raise IncompatibleError(
-                f"filter_ccs() accepts none of {', '.join(listed)}", "Name another in TORCH_CUDA_ARCH_LIST."
-            )
-        listed = kept
-    return architectures.gencode_flags(architectures.parse(" ".join(listed), "the result of filter_ccs()"))
+    def _kept_capabilities(self, listed: list[str]) -> list[str]:
+        return [cc if isinstance(cc, str) else ".".join(cc) for cc in self.filter_ccs(listed)]

@@ -7,22 +7,18 @@ import mmap
 import os
 import re
 import sys
-import threading
 from collections.abc import Sequence
 from importlib.machinery import ExtensionFileLoader
 from pathlib import Path
 from typing import Any
 
 from ..errors import LoadError
+from ..loading import memo
 from ..sources import without_comments
 from ..toolchains.host import open_library
 from ..torch_build import import_torch
 
 _RESTART = "torch cannot replace an operator: restart Python, or give the operators another namespace."
-
-_opened: dict[str, Any] = {}
-_namespaces_by_op: dict[str, set[str]] = {}
-_lock = threading.RLock()
 
 
 def find_installed(name: str) -> Path | None:
@@ -49,10 +45,11 @@ def read_stamp(binary: Path, prefix: str) -> str | None:
 def open_extension(binary: Path, name: str, texts: Sequence[str], installed_name: str | None = None) -> Any:
     # A cached binary is named after its checksum, so its copy in another cache is not loaded a second time.
     identity = str(binary) if installed_name else binary.name
-    with _lock:
-        if identity not in _opened:
-            _opened[identity] = _open(binary, name, "\n".join(map(without_comments, texts)), installed_name)
-        return _opened[identity]
+    opened = memo("opened extensions")  # one lock for all, since _open compares torch's operators before and after
+    with opened.lock:
+        if identity not in opened.loaded:
+            opened.loaded[identity] = _open(binary, name, "\n".join(map(without_comments, texts)), installed_name)
+        return opened.loaded[identity]
 
 
 def _open(binary: Path, name: str, code: str, installed_name: str | None) -> Any:
@@ -62,15 +59,16 @@ def _open(binary: Path, name: str, code: str, installed_name: str | None) -> Any
     def named_by(macro: str) -> set[str]:
         return {word.replace("TORCH_EXTENSION_NAME", name) for word in re.findall(rf"\b{macro}\s*\(\s*(\w+)", code)}
 
+    own_namespaces: set[str] = memo("operator namespaces").loaded.setdefault(name, set())
     if not _is_mapped(binary):
         # A second definition throws while the library is being mapped, which ends the process.
-        taken = named_by("TORCH_LIBRARY_FRAGMENT") & _namespaces_by_op.get(name, set())
+        taken = named_by("TORCH_LIBRARY_FRAGMENT") & own_namespaces
         if taken := taken | set(filter(torch_private.is_namespace_defined, named_by("(?:STABLE_)?TORCH_LIBRARY"))):
             raise LoadError(f"torch.ops.{min(taken)} is already defined in this process", _RESTART)
     before = torch_private.operator_names()
     library = open_library(binary)
     defined = {op.partition("::")[0] for op in torch_private.operator_names() - before}
-    _namespaces_by_op.setdefault(name, set()).update(defined)
+    own_namespaces.update(defined)
 
     if installed_name and hasattr(library, f"PyInit_{installed_name.rpartition('.')[2]}"):
         return _import(binary, installed_name, installed=True)
@@ -106,11 +104,3 @@ def _import(binary: Path, name: str, installed: bool) -> Any:
     except ImportError as error:
         raise LoadError(f"Python refused the module ({error})", "Correct the source, or restart Python.") from error
     return module
-
-
-def _forget_lock() -> None:
-    global _lock
-    _lock = threading.RLock()  # the thread that held it does not exist in a forked child
-
-
-os.register_at_fork(after_in_child=_forget_lock)

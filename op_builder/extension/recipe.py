@@ -3,40 +3,37 @@
 import contextlib
 import functools
 import hashlib
-import json
 import os
 import platform
 import re
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .. import torch_build
-from ..cache import entries as cache
+from ..cache import dependencies
+from ..cache.entries import LOG, Built, Readiness, Recipe, find_cached, load_once
+from ..declarations import Declarations
 from ..errors import CompileError, IncompatibleError, LoadError
 from ..sources import scan_includes
-from ..toolchains import architectures, cpu_isa, nvcc
-from ..toolchains import host as host_compiler
+from ..toolchains import architectures, cpu_isa, host, nvcc
 from ..toolchains.diagnostics import addressing_the_author
 from ..toolchains.ninja import Command, find_ninja, run_ninja
-from . import loader as extension_loader
-
-if TYPE_CHECKING:
-    from ..builder import OpBuilder, Readiness
+from . import loader, openmp
 
 _SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".mm")
 _NEEDS_PYTHON = re.compile(r"Python\.h|pybind11/.*|torch/(extension|python)\.h")
 _NAMES_AN_ARCHITECTURE = re.compile(r"--?(gencode|generate-code|arch|gpu-architecture)\b")
 _OUTPUT = "extension.so"
+# At link time these add code that changes the floating-point settings of whoever imports the module.
+_CHANGES_ARITHMETIC = re.compile(r"-(Ofast|ffast-math|funsafe-math-optimizations|ffp-model=fast|mdaz-ftz|mpc\d\d)")
 
-_loaded: dict[str, tuple[Any, dict[str, str]]] = {}
 
-
-class Extension(cache.Recipe):
+class Extension(Recipe):
     """A builder's declarations, read once."""
 
-    def __init__(self, builder: "OpBuilder") -> None:
+    def __init__(self, builder: Declarations, wants_cuda: bool, architecture_flags: Callable[[], list[str]]) -> None:
         super().__init__(builder.name, f"{platform.machine()}-torch")
         self.installed_name = builder.absolute_name()
         self.module_name = re.sub(r"\W|^(?=\d)", "_", builder.name, flags=re.ASCII)
@@ -47,31 +44,33 @@ class Extension(cache.Recipe):
         if odd := next((source for source in self.sources if source.suffix not in _SUFFIXES), None):
             raise IncompatibleError(f"{odd} is not a source file", f"List only {', '.join(_SUFFIXES)} files.")
         self.has_cuda_sources = any(source.suffix == ".cu" for source in self.sources)
-        self.uses_cuda = self.has_cuda_sources or builder._wants_cuda()
+        self.uses_cuda = self.has_cuda_sources or wants_cuda
         if self.uses_cuda and torch_build.import_torch().version.cuda is None:
             raise IncompatibleError("it has CUDA sources, but this torch has no CUDA", "Install a CUDA build of torch.")
         self.cxx_flags = torch_build.with_standard(["-O2", *builder._flags("cxx_args")])
-        self.nvcc_flags = self._nvcc_flags(builder) if self.has_cuda_sources else []
+        self.nvcc_flags: list[str] = []
+        if self.has_cuda_sources:
+            self.nvcc_flags = torch_build.with_standard([*torch_build.NVCC_FLAGS, *builder._flags("nvcc_args")])
+            if not any(map(_NAMES_AN_ARCHITECTURE.match, self.nvcc_flags)):
+                self.nvcc_flags += architecture_flags()
         libraries = [f"-l{library}" for library in builder._flags("libraries_args")]
         self.link_flags = [*builder._flags("extra_ldflags"), *libraries]
         # Reading is put off, because an installed extension may have come without its sources.
         self.scan = functools.cache(lambda: scan_includes(self.sources, self.include_paths))
 
     def load(self, require_consent: Callable[[], None], verbose: bool) -> Any:
-        for kind, binary in self._ready_binaries():
+        if installed := self._fitting_installed_binary():
             with contextlib.suppress(LoadError):
-                return self._open(binary, installed=kind == "prebuilt")
-        module, headers = _loaded.get(self.entry_name(), (None, {}))
-        if module is not None and cache.headers_unchanged(headers):  # the cache was cleared under this process
-            return module
-        require_consent()
-        return cache.build_and_load(self, self._open, verbose)
+                return self._open(installed, self.installed_name)
+        return load_once(self, self._open, require_consent, verbose)
 
-    def readiness(self) -> "Readiness":
-        for kind, _ in self._ready_binaries():
-            return kind
+    def readiness(self) -> Readiness:
+        if self._fitting_installed_binary():
+            return "prebuilt"
+        if find_cached(self):
+            return "cached"
         self.check()
-        host_compiler.require_working_compiler(torch_build.standard())
+        host.require_working_compiler(torch_build.standard())
         return "buildable"
 
     def for_setuptools(self) -> Any:
@@ -88,8 +87,8 @@ class Extension(cache.Recipe):
             sources=[relative(source) for source in self.sources],
             depends=[relative(path) for path in self.scan().texts],
             include_dirs=[str(path) for path in self.include_paths],
-            extra_compile_args={"cxx": [*self._usable_cxx_flags, *marks], "nvcc": [*self.nvcc_flags, *marks]},
-            extra_link_args=[*self._openmp_flags(), *self.link_flags],
+            extra_compile_args={"cxx": [*self._usable.compile, *marks], "nvcc": [*self.nvcc_flags, *marks]},
+            extra_link_args=[flag for flag in self._usable.link if not _CHANGES_ARITHMETIC.fullmatch(flag)],
         )
 
     def inputs(self) -> Sequence[str]:
@@ -97,18 +96,18 @@ class Extension(cache.Recipe):
 
     def compiler_fingerprint(self) -> str | None:
         try:
-            tools = [*host_compiler.find_compiler(), *([nvcc.find_nvcc()] if self.uses_cuda else [])]
+            tools = [*host.find_compiler(), *([nvcc.find_nvcc()] if self.uses_cuda else [])]
         except IncompatibleError:
             return None
-        return host_compiler.command_fingerprint(tools)
+        return host.command_fingerprint(tools)
 
     def check(self) -> None:
-        host_compiler.find_compiler()
+        host.find_compiler()
         find_ninja()
         scan = self.scan()
         if any(map(_NEEDS_PYTHON.fullmatch, scan.elsewhere)):
             torch_build.require_python_headers()
-        lacks_openmp = self._usable_cxx_flags != self.cxx_flags
+        lacks_openmp = self._usable.lacks_openmp
         if lacks_openmp and "omp.h" in scan.elsewhere and not any("_OPENMP" in text for text in scan.texts.values()):
             raise IncompatibleError(
                 "it includes omp.h, but the compiler has no OpenMP",
@@ -119,7 +118,11 @@ class Extension(cache.Recipe):
         if self.has_cuda_sources:
             nvcc.require_plain_paths([*self.sources, *self.include_paths, *torch_build.include_folders()])
 
-    def build(self, folder: Path) -> cache.Built:
+    def outside_files(self) -> Collection[str]:
+        flags = [*host.find_compiler()[1:], *self.cxx_flags, *self.nvcc_flags, *self.link_flags]
+        return dependencies.candidates(self.scan().elsewhere, flags, ignored=torch_build.include_folders())
+
+    def build(self, folder: Path) -> Built:
         cuda_includes, cuda_libraries = nvcc.folders(nvcc.find_nvcc()) if self.uses_cuda else ([], [])
         shared = [f"-DTORCH_EXTENSION_NAME={self.module_name}", "-DTORCH_API_INCLUDE_EXTENSION_H"]
         shared += [f"-I{path}" for path in self.include_paths]
@@ -128,55 +131,43 @@ class Extension(cache.Recipe):
             shared += ["-isystem", path] if path != "/usr/include" else []
         compiles = [self._compile(source, f"{index}.o", shared) for index, source in enumerate(self.sources)]
         objects = [command.output for command in compiles]
-        link = [*host_compiler.find_compiler(), *objects, "-shared", *self._openmp_flags(), *self.link_flags]
+        link = [*host.find_compiler(), *objects, "-shared", *self._usable.link]
         link += torch_build.link_flags(self.uses_cuda)
         if self.uses_cuda:
             runtimes = [str(file) for path in cuda_libraries for file in sorted(Path(path).glob("libcudart.so*"))]
             link += [word for path in cuda_libraries for word in (f"-L{path}", "-Xlinker", f"-rpath={path}")]
             link += runtimes[:1] or ["-lcudart"]
         commands = [*compiles, Command([*link, "-o", _OUTPUT], _OUTPUT, objects)]
-        with addressing_the_author(self.op, folder / cache.LOG):
+        with addressing_the_author(self.op, folder / LOG):
             run_ninja(commands, folder)
 
         if scan_includes(self.sources, self.include_paths).digest != self.scan().digest:
             raise CompileError("a source changed while it was being compiled", "Load the op again.")
         if not (folder / _OUTPUT).is_file():
             raise IncompatibleError(f"{link[0]} wrote no library", "Set CXX to a C++ compiler, or unset it.")
-        read = {path for listing in folder.glob("*.d") for path in _dependencies(listing)}
+        read = {
+            path for path in dependencies.listed_by_compiler(folder) if Path(path).resolve() not in self.scan().texts
+        }
         for name in objects:
             (folder / name).unlink(missing_ok=True)
         text = "\n".join(shlex.join(command.arguments) for command in commands)
-        return cache.Built(folder / _OUTPUT, text, sorted(read - self.scan().texts.keys()))
+        return Built(folder / _OUTPUT, text, read)
 
     def _compile(self, source: Path, output: str, shared: list[str]) -> Command:
-        compiler = host_compiler.find_compiler()
+        compiler = host.find_compiler()
         if source.suffix == ".cu":
             chosen = any(flag.startswith(("-ccbin", "--compiler-bindir")) for flag in self.nvcc_flags)
-            host = ["-ccbin", compiler[0]] if len(compiler) == 1 and not chosen else []
-            start = [nvcc.find_nvcc(), *host, "-Xcompiler", "-fPIC", *self.nvcc_flags]
+            host_flags = ["-ccbin", compiler[0]] if len(compiler) == 1 and not chosen else []
+            start = [nvcc.find_nvcc(), *host_flags, "-Xcompiler", "-fPIC", *self.nvcc_flags]
         elif source.suffix == ".c":
-            start = [*compiler, "-x", "c", "-fPIC", *self._usable_cxx_flags[1:]]  # all but the C++ standard
+            start = [*compiler, "-x", "c", "-fPIC", *self._usable.compile[1:]]  # all but the C++ standard
         else:
-            start = [*compiler, "-fPIC", *self._usable_cxx_flags]
+            start = [*compiler, "-fPIC", *self._usable.compile]
         return Command([*start, *shared, "-MMD", "-MF", f"{output}.d", "-c", str(source), "-o", output], output)
 
-    @staticmethod
-    def _nvcc_flags(builder: "OpBuilder") -> list[str]:
-        from .builders import architecture_flags
-
-        flags = torch_build.with_standard([*torch_build.NVCC_FLAGS, *builder._flags("nvcc_args")])
-        return flags if any(map(_NAMES_AN_ARCHITECTURE.match, flags)) else flags + architecture_flags(builder)
-
     @functools.cached_property
-    def _usable_cxx_flags(self) -> list[str]:
-        """Without OpenMP the op runs on one thread, which beats not building."""
-        probe = "#include <omp.h>\nint main() { return omp_get_max_threads(); }\n"
-        if "-fopenmp" in self.cxx_flags and host_compiler.why_probe_fails(probe, ["-fopenmp"]):
-            return [flag for flag in self.cxx_flags if flag != "-fopenmp"]
-        return self.cxx_flags
-
-    def _openmp_flags(self) -> list[str]:
-        return ["-fopenmp"] if "-fopenmp" in self._usable_cxx_flags else []
+    def _usable(self) -> openmp.Flags:
+        return openmp.as_the_compiler_takes(self.cxx_flags, self.link_flags)
 
     def _settings(self) -> list[str]:
         """Everything but the sources and nvcc's flags."""
@@ -193,35 +184,16 @@ class Extension(cache.Recipe):
         portable = [word for word in words if "/" not in word and not _NAMES_AN_ARCHITECTURE.match(word)]
         return "opforge_stamp_" + hashlib.sha256(repr(portable).encode()).hexdigest()[:16]
 
-    def _ready_binaries(self) -> Iterator[tuple["Readiness", Path]]:
-        if (installed := extension_loader.find_installed(self.installed_name)) and self._fits(installed):
-            yield "prebuilt", installed
-        if cached := cache.find_cached(self):
-            yield "cached", cached
-
-    def _fits(self, installed: Path) -> bool:
-        stamp = extension_loader.read_stamp(installed, self._stamp_prefix())
-        if stamp is None:
-            return False
+    def _fitting_installed_binary(self) -> Path | None:
+        """What setuptools built, if its stamp says that it fits the torch, flags, GPUs and sources at hand."""
+        installed = loader.find_installed(self.installed_name)
+        if installed is None or (stamp := loader.read_stamp(installed, self._stamp_prefix())) is None:
+            return None
         targets = re.findall(r"(?:sm|compute)_\d+[af]?", stamp)
         if targets and architectures.unserved(targets):
-            return False
-        return not all(map(Path.exists, self.sources)) or self.scan().digest[:16] in stamp
+            return None
+        return installed if not all(map(Path.exists, self.sources)) or self.scan().digest[:16] in stamp else None
 
-    def _open(self, binary: Path, installed: bool = False) -> Any:
+    def _open(self, binary: Path, installed_name: str | None = None) -> Any:
         texts = list(self.scan().texts.values()) if all(map(Path.exists, self.sources)) else []
-        if installed:
-            return extension_loader.open_extension(binary, self.module_name, texts, self.installed_name)
-        module = extension_loader.open_extension(binary, self.module_name, texts)
-        with contextlib.suppress(OSError):
-            _loaded[self.entry_name()] = module, json.loads(binary.with_name(cache.MANIFEST).read_text())["headers"]
-        return module
-
-
-def _dependencies(listing: Path) -> Iterator[Path]:
-    """Reads a compiler's make rule."""
-    rule = listing.read_text(errors="surrogateescape").replace("\\\n", " ").partition(":")[2]
-    for word in re.findall(r"(?:\\[ #]|\S)+", rule):
-        path = Path(re.sub(r"\\([ #:])", r"\1", word).replace("$$", "$"))
-        if path.is_absolute() and path.is_file():
-            yield path.resolve()
+        return loader.open_extension(binary, self.module_name, texts, installed_name)

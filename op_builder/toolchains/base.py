@@ -2,13 +2,12 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import ClassVar, Literal, TypeVar
+from typing import ClassVar, TypeVar
 
-from ..cache import entries as cache
-from ..cache import folder as cache_folder
-from ..errors import LoadError
+from ..cache import folder
+from ..cache.entries import LOG, Built, Readiness, Recipe, build_and_load, find_cached, find_prebuilt
 from .diagnostics import addressing_the_author
 
 Loaded = TypeVar("Loaded")
@@ -30,7 +29,7 @@ class Toolchain(ABC):
 
     @abstractmethod
     def fingerprint(self) -> str | None:
-        """Identifies the compiler without starting a process; None if there is none."""
+        """Identifies the compiler and the variables that steer it, without starting a process; None if it is absent."""
 
     @abstractmethod
     def check(self) -> None:
@@ -40,11 +39,15 @@ class Toolchain(ABC):
         """Like `check`, but it may try the tools out."""
         self.check()
 
+    def outside_files(self, source: str, flags: Sequence[str]) -> Collection[str]:
+        """Where the compiler may look for the headers that were not pasted in, and for libraries."""
+        return ()
+
     @abstractmethod
-    def compile(self, source: str, flags: Sequence[str], folder: Path) -> cache.Built: ...
+    def compile(self, source: str, flags: Sequence[str], folder: Path) -> Built: ...
 
 
-class Unit(cache.Recipe):
+class Unit(Recipe):
     """One text, compiled by a toolchain for a target.
 
     With `users_code`, the build shows the compiler's warnings, and a missing `return` is an error.
@@ -76,28 +79,23 @@ class Unit(cache.Recipe):
     def check(self) -> None:
         self.toolchain.check()
 
-    def build(self, folder: Path) -> cache.Built:
-        with addressing_the_author(self.op, folder / cache.LOG) if self.users_code else contextlib.nullcontext():
+    def outside_files(self) -> Collection[str]:
+        return self.toolchain.outside_files(self.source, self.flags)
+
+    def build(self, folder: Path) -> Built:
+        with addressing_the_author(self.op, folder / LOG) if self.users_code else contextlib.nullcontext():
             return self.toolchain.compile(self.source, self.flags, folder)
 
-    def ready_binaries(self) -> Iterator[tuple[Literal["prebuilt", "cached"], Path]]:
-        """("prebuilt" or "cached", path) for each finished binary that runs here, in order of preference."""
+    def ready_binaries(self) -> Iterator[tuple[Readiness, Path]]:
         targets = self.toolchain.targets()
         units = [Unit(self.op, self.source, self.toolchain, target, self.extra_flags) for target in targets]
-        if cache_folder.PREBUILT.is_dir():
-            yield from (("prebuilt", binary) for binary in map(cache.find_prebuilt, units) if binary)
+        if folder.PREBUILT.is_dir():
+            yield from (("prebuilt", binary) for binary in map(find_prebuilt, units) if binary)
         # A lower level from the cache beats no kernel, but not a build of the best level.
         for unit in units if self.toolchain.fingerprint() is None else [self]:
-            if binary := cache.find_cached(unit):
+            if binary := find_cached(unit):
                 yield "cached", binary
-
-    def load_ready(self, load: Callable[[Path], Loaded]) -> Loaded | None:
-        for _, binary in self.ready_binaries():
-            # A prebuilt binary may need a newer system, and a cached one may be cleared under us.
-            with contextlib.suppress(LoadError):
-                return load(binary)
-        return None
 
     def load(self, load: Callable[[Path], Loaded], verbose: bool = False) -> Loaded:
         ready = self.load_ready(load)
-        return cache.build_and_load(self, load, verbose) if ready is None else ready
+        return build_and_load(self, load, verbose) if ready is None else ready

@@ -10,18 +10,21 @@ import shlex
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from .. import switches
+from ..cache import dependencies
 from ..cache.entries import Built
 from ..errors import CompileError, IncompatibleError, LoadError
+from ..sources import included_names
 from . import cpu_isa
 from .base import Toolchain
 from .ninja import Command, find_ninja, run_ninja
 
 _FINGERPRINT_BYTES = 2 << 20
 _PROBE_SECONDS = 20
+_ROOM_FOR_FENV_T = 256
 
 
 def find_compiler() -> list[str]:
@@ -49,9 +52,11 @@ def find_compiler() -> list[str]:
 
 
 def command_fingerprint(command: Sequence[str]) -> str:
-    """Digests the programs' contents rather than their dates, which differ between copies of one image."""
-    digest = hashlib.sha256()
+    """Digests the compiler's variables and its programs: not their dates, which differ between copies of an image."""
+    digest = hashlib.sha256(repr(dependencies.environment()).encode())
     for word in command:
+        if word.endswith("=native"):
+            digest.update(repr(sorted(cpu_isa.cpu_features())).encode())
         program = shutil.which(word)
         if program is None or not os.access(program, os.R_OK):
             digest.update(os.fsencode(word))
@@ -103,6 +108,13 @@ def _require_working(command: tuple[str, ...], fingerprint: str, standard: int) 
 
 
 def open_library(binary: Path, kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
+    """Maps the library, and leaves the floating-point settings as they were.
+
+    A library that was linked with -ffast-math, or needs one that was, turns subnormals off as it is mapped. That
+    would change the results of this thread, and of every thread that it starts later.
+    """
+    process, settings = ctypes.CDLL(None), ctypes.create_string_buffer(_ROOM_FOR_FENV_T)
+    process.fegetenv(settings)
     try:
         return kind(str(binary))
     except OSError as error:
@@ -111,6 +123,8 @@ def open_library(binary: Path, kind: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.
         else:
             remedy = "Check that CXX builds for this machine, and that OPFORGE_CACHE_DIR is not mounted noexec."
         raise LoadError(f"the system refused the library ({error})", remedy) from error
+    finally:
+        process.fesetenv(settings)
 
 
 class HostToolchain(Toolchain):
@@ -127,6 +141,7 @@ class HostToolchain(Toolchain):
 
     def flags(self, target: str) -> list[str]:
         return [
+            "-fno-fast-math",  # in case CXX holds the opposite, which would remove every test for NaN
             *("-std=c++17", "-O2", "-fPIC", "-shared", "-fno-math-errno", "-Wno-psabi"),
             # Without fused multiply-adds, every instruction set and every code path rounds alike.
             "-ffp-contract=off",
@@ -150,11 +165,14 @@ class HostToolchain(Toolchain):
     def probe(self) -> None:
         require_working_compiler(17)
 
+    def outside_files(self, source: str, flags: Sequence[str]) -> Collection[str]:
+        return dependencies.candidates(included_names(source), [*find_compiler()[1:], *flags])
+
     def compile(self, source: str, flags: Sequence[str], folder: Path) -> Built:
         (folder / "unit.cpp").write_text(source, encoding="utf-8")
         output = "unit.dylib" if sys.platform == "darwin" else "unit.so"
-        arguments = [*find_compiler(), "unit.cpp", *flags, "-o", output]
+        arguments = [*find_compiler(), "unit.cpp", *flags, "-MMD", "-MF", "unit.d", "-o", output]
         run_ninja([Command(arguments, output, ["unit.cpp"])], folder)
         if not (folder / output).is_file():
             raise IncompatibleError(f"{arguments[0]} wrote no library", "Set CXX to a C++ compiler, or unset it.")
-        return Built(folder / output, shlex.join(arguments))
+        return Built(folder / output, shlex.join(arguments), dependencies.listed_by_compiler(folder))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .. import switches
+from ..cache import dependencies
 from ..cache.entries import LOG
 from ..errors import CompileError, IncompatibleError
 from .diagnostics import explain_failure
@@ -48,7 +49,7 @@ def run_ninja(commands: Sequence[Command], folder: Path, timeout: float | None =
             stdout=log,
             stderr=log,
             # A killed compiler's temporary files then go when the folder does.
-            env={**os.environ, "LC_ALL": "C", "TMPDIR": "."},
+            env={**os.environ, **dependencies.environment(), "LC_ALL": "C", "TMPDIR": "."},
         )
         try:
             process.wait(timeout)

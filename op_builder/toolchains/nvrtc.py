@@ -59,7 +59,8 @@ class NvrtcToolchain(Toolchain):
 
     def flags(self, target: str) -> list[str]:
         # Without fused multiply-adds, every code path rounds alike, and as the CPU does.
-        return ["--std=c++17", "--device-as-default-execution-space", "--fmad=false", f"-arch={target}"]
+        flags = ["--std=c++17", "--device-as-default-execution-space", "--fmad=false", f"-arch={target}"]
+        return [*flags, "--no-source-include"]  # or it would read headers from the current folder, unseen by the cache
 
     @functools.cached_property
     def _compilable(self) -> list[int]:

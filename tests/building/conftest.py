@@ -1,8 +1,6 @@
 import pytest
 from build_harness import Compiler, answer_source, write
 
-from opforge.op_builder import kernels as kernel_builders
-from opforge.op_builder.extension import recipe as extension
 from opforge.ops.runtime import describe
 
 _SWITCHES = ("CXX", "MAX_JOBS", "TORCH_CUDA_ARCH_LIST", "DS_SKIP_CUDA_CHECK", "DS_BUILD_OPS", "OPFORGE_BUILD_TIMEOUT")
@@ -24,8 +22,6 @@ def plain_switches(monkeypatch):
 def cache(tmp_path, monkeypatch):
     """A cold cache, on disk and in memory."""
     monkeypatch.setenv("OPFORGE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(kernel_builders, "_modules", {})
-    monkeypatch.setattr(extension, "_loaded", {})
     return tmp_path / "cache"
 
 

@@ -215,6 +215,37 @@ def test_without_openmp_the_verdict_is_what_load_does(tmp_path, cache, monkeypat
         needy.load()
 
 
+@pytest.mark.parametrize("flags", [["-fopenmp"], ["-Xpreprocessor", "-fopenmp", "-DAFTER"]])
+def test_apples_clang_gets_openmp_from_torch(flags, tmp_path, cache, monkeypatch):
+    if not shutil.which("g++") or sys.platform != "linux":
+        pytest.skip("GCC and its runtime stand in for Apple's clang and for the runtime in torch's Mac wheel")
+    script = """\
+        #!/bin/sh
+        for word; do
+            [ "$word" = -fopenmp ] && [ "$last" != -Xpreprocessor ] && echo "error: unsupported option" && exit 1
+            last=$word
+        done
+        exec g++ "$@"
+    """
+    write(tmp_path / "apple-c++", script).chmod(0o755)
+    monkeypatch.setenv("CXX", str(tmp_path / "apple-c++"))
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "libomp.so").symlink_to(command("g++", "-print-file-name=libgomp.so").stdout.strip())
+    monkeypatch.setattr(torch_build, "home", lambda: tmp_path)
+    team = """
+        #include <omp.h>
+        static int team() {
+            int size = 0;
+            #pragma omp parallel num_threads(3)
+            #pragma omp single
+            size = omp_get_num_threads();
+            return size;
+        }
+    """
+    source = write(tmp_path / "op.cpp", module_source("team()", team))
+    assert extension_of(source, cxx_args=flags, extra_ldflags=["-fopenmp"]).load().answer() == 3
+
+
 @pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang")
 def test_clang_builds_an_extension(tmp_path, cache, monkeypatch):
     monkeypatch.setenv("CXX", "clang++")

@@ -1,0 +1,92 @@
+"""What a builder's subclass declares: its name, its files and its flags."""
+
+import contextlib
+import logging
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from .errors import BuildError
+
+logger = logging.getLogger("opforge")
+
+
+class Declarations(ABC):
+    """The part of OpBuilder that describes an op, and builds nothing."""
+
+    NAME: ClassVar[str]
+    BUILD_VAR: ClassVar[str]
+
+    error_log: str | None = None
+    """The last message given to `warning()`."""
+
+    def __init_subclass__(cls) -> None:
+        if "NAME" in vars(cls) and "BUILD_VAR" not in vars(cls):
+            cls.BUILD_VAR = f"DS_BUILD_{cls.NAME.upper()}"
+
+    def __init__(self, name: str | None = None) -> None:
+        if not (name or hasattr(self, "NAME")):
+            raise TypeError(f"{type(self).__name__} has no name. Set its NAME, or pass name=.")
+        self.name = name or self.NAME
+
+    @abstractmethod
+    def sources(self) -> Sequence[str | Path]:
+        """Relative paths resolve against the subclass's own package."""
+
+    def absolute_name(self) -> str:
+        """The dotted name under which `builder()` installs the op."""
+        return f"{self.name}_op"
+
+    def include_paths(self) -> Sequence[str | Path]:
+        return []
+
+    def cxx_args(self) -> list[str]:
+        return []
+
+    def nvcc_args(self) -> list[str]:
+        return []
+
+    def extra_ldflags(self) -> list[str]:
+        return []
+
+    def libraries_args(self) -> list[str]:
+        """Libraries to link, without the `-l`."""
+        return []
+
+    def warning(self, message: str) -> None:
+        self.error_log = message
+        logger.warning("opforge: %s: %s", self.name, message)
+
+    def resolve_path(self, path: str | Path, declared_by: str) -> Path:
+        """Finds a relative path beside the module whose class defines `declared_by`, or in its packages."""
+        owner = next(cls for cls in type(self).__mro__ if declared_by in vars(cls))
+        module = sys.modules.get(owner.__module__)
+        file = getattr(module, "__file__", None)
+        if file is None:
+            return Path(path).absolute()
+        depth = len((getattr(module, "__package__", None) or "").split("."))
+        candidates = [folder / path for folder in Path(file).absolute().parents[: depth + 1]]
+        return next(filter(Path.exists, candidates), candidates[0])
+
+    def _paths(self, declared_by: str) -> list[Path]:
+        return [self.resolve_path(path, declared_by) for path in self._declared(declared_by)]
+
+    def _flags(self, declared_by: str) -> list[str]:
+        return [os.fspath(flag) for flag in self._declared(declared_by)]
+
+    def _declared(self, method: str) -> list[Any]:
+        declared = getattr(self, method)()
+        if isinstance(declared, (str, Path)):
+            raise TypeError(f"{type(self).__name__}.{method}() must return a list, but returned {declared!r}")
+        return [entry for entry in declared if entry]
+
+    @contextlib.contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except BuildError as error:
+            error.op = error.op or self.name
+            raise

@@ -1,0 +1,84 @@
+"""The members of OpBuilder that serve torch extensions."""
+
+import shutil
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ..declarations import Declarations
+from ..errors import IncompatibleError
+from ..toolchains import architectures, cpu_isa, host
+from .recipe import Extension
+
+_ARCHITECTURE_WITHOUT_GPU_OR_LIST = "8.0+PTX"
+
+
+class ExtensionMembers(Declarations):
+    """`builder()`, and the helpers that an extension's declarations may call."""
+
+    jit_mode = True
+    """False while `builder()` describes the op to setuptools."""
+
+    def builder(self) -> Any:
+        """A setuptools extension, for a setup.py that uses torch's `BuildExtension`."""
+        self.jit_mode = False
+        try:
+            with self._naming_errors():
+                return self._extension().for_setuptools()
+        finally:
+            self.jit_mode = True
+
+    def command_exists(self, cmd: str) -> bool:
+        """Whether the program is on PATH; "a|b" accepts either."""
+        found = any(shutil.which(name.strip()) for name in cmd.split("|"))
+        if not found:
+            self.warning(f"the command {cmd!r} is not on PATH")
+        return found
+
+    def has_function(
+        self, funcname: str, libraries: Sequence[str], library_dirs: Sequence[str] | None = None, verbose: bool = False
+    ) -> bool:
+        """Whether a program that calls the C function links against the libraries."""
+        failure = host.why_function_is_missing(funcname, libraries, library_dirs or ())
+        if failure and verbose:
+            self.warning(f"{funcname} cannot be linked: {failure}")
+        return failure is None
+
+    def cpu_arch(self) -> str:
+        """A flag that names this CPU's level, so that a shared cache never serves it to a lesser CPU."""
+        return cpu_isa.march_flag(cpu_isa.usable_isas()[0])
+
+    def simd_width(self) -> str:
+        return cpu_isa.simd_macro(cpu_isa.usable_isas()[0])
+
+    @staticmethod
+    def is_rocm_pytorch() -> bool:
+        try:
+            import torch
+        except ImportError:
+            return False
+        return torch.version.hip is not None
+
+    @staticmethod
+    def strip_empty_entries(args: Iterable[Any]) -> list[Any]:
+        return [arg for arg in args if arg]
+
+    def _extension(self) -> Extension:
+        return Extension(self, self._wants_cuda(), self._architecture_flags)
+
+    def _wants_cuda(self) -> bool:
+        return False
+
+    def _kept_capabilities(self, listed: list[str]) -> list[str]:
+        return listed
+
+    def _architecture_flags(self, default_list: str | None = None) -> list[str]:
+        targets = architectures.requested() or architectures.parse(default_list or "", "cross_compile_archs")
+        if self.jit_mode or not targets:
+            targets += [f"sm_{capability}" for capability in architectures.unserved(targets)]
+        listed = architectures.as_listed(targets) or [_ARCHITECTURE_WITHOUT_GPU_OR_LIST]
+        kept = self._kept_capabilities(list(listed))
+        if not kept:
+            raise IncompatibleError(
+                f"filter_ccs() accepts none of {', '.join(listed)}", "Name another in TORCH_CUDA_ARCH_LIST."
+            )
+        return architectures.gencode_flags(architectures.parse(" ".join(kept), "the result of filter_ccs()"))
