@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from ..ops import AdamW, FusedOptimizer
 __all__ = ["use_optimizer"]
 
 _TRAINING_ARGUMENTS = {"lr": "learning_rate", "weight_decay": "weight_decay", "max_grad_norm": "max_grad_norm"}
+_ADAM_ARGUMENTS = {"adam_beta1": "betas", "adam_beta2": "betas", "adam_epsilon": "eps"}
+_NAME_PATTERNS = "exclude_from_weight_decay"
 
 
 def use_optimizer(trainer: Any, optimizer_class: type[FusedOptimizer] = AdamW, **options: Any) -> None:
@@ -18,6 +21,7 @@ def use_optimizer(trainer: Any, optimizer_class: type[FusedOptimizer] = AdamW, *
 
     The optimizer takes its learning rate, decay groups and clipping from the TrainingArguments, and also
     `adam_beta1`, `adam_beta2` and `adam_epsilon` if it has both betas and eps. `options` go to its constructor.
+    An argument that was set but has no effect warns.
     """
     if not (isinstance(optimizer_class, type) and issubclass(optimizer_class, FusedOptimizer)):
         raise TypeError(f"optimizer_class must be a class of opforge.ops, such as AdamW, but got {optimizer_class!r}")
@@ -47,10 +51,69 @@ def _create_optimizer(
     """Reads the TrainingArguments only now, because a hyperparameter search edits them for each trial."""
     arguments = trainer.args
     settings = {"lr": arguments.learning_rate}
-    if {"betas", "eps"} <= inspect.signature(optimizer_class).parameters.keys():
+    keywords = inspect.signature(optimizer_class).parameters.keys()
+    if {"betas", "eps"} <= keywords:
         settings |= {"betas": (arguments.adam_beta1, arguments.adam_beta2), "eps": arguments.adam_epsilon}
-    trainer.optimizer_cls_and_kwargs = (optimizer_class, settings | options)
-    return type(trainer).create_optimizer(trainer, *args, **kwargs)
+    previous = trainer.optimizer
+    if previous is None:
+        _warn_of_dropped(arguments, optimizer_class, settings.keys() - options.keys())
+    settings |= options
+    # The Trainer's groups have no names, so the patterns are applied once they have been given some.
+    patterns = settings.pop(_NAME_PATTERNS, None) if _NAME_PATTERNS in keywords else None
+    # A subclass's own create_optimizer may ask for the class in either way.
+    trainer.optimizer_cls_and_kwargs = (optimizer_class, settings)
+    trainer.get_optimizer_cls_and_kwargs = lambda *_, **__: (optimizer_class, dict(settings))
+    returned = type(trainer).create_optimizer(trainer, *args, **kwargs)
+
+    made = trainer.optimizer if returned is None else returned
+    if (optimizer := _ours_within(made)) is None:
+        trainer.optimizer = previous
+        raise TypeError(
+            f"{type(trainer).__name__}.create_optimizer gave {type(made).__module__}.{type(made).__name__}, not "
+            f"opforge's {optimizer_class.__name__}. Have it take the class and its keywords from "
+            "self.get_optimizer_cls_and_kwargs(self.args), or construct ours there and drop use_optimizer."
+        )
+    if not isinstance(optimizer, optimizer_class):
+        warnings.warn(
+            f"{type(trainer).__name__}.create_optimizer made its own {type(optimizer).__name__}, so the class and "
+            "options given to use_optimizer have no effect.",
+            stacklevel=2,
+        )
+    elif patterns and previous is None:
+        model = next((each for each in (*args, *kwargs.values()) if isinstance(each, torch.nn.Module)), trainer.model)
+        _exclude_by_name(optimizer, model, patterns)
+    return returned
+
+
+def _warn_of_dropped(arguments: Any, optimizer_class: type[FusedOptimizer], taken: set[str]) -> None:
+    unused = [name for name, option in _ADAM_ARGUMENTS.items() if option not in taken]
+    unused += ["optim_args", "optim_target_modules"]
+    # The class holds the defaults of its fields.
+    dropped = [name for name in unused if getattr(arguments, name, None) != getattr(type(arguments), name, None)]
+    if arguments.optim not in ("adamw_torch", "adamw_torch_fused"):
+        dropped.append("optim")
+    if dropped:
+        warnings.warn(
+            f"{optimizer_class.__name__} ignores these TrainingArguments: {', '.join(dropped)}. "
+            "Leave them unset, and give the optimizer's own keywords to use_optimizer.",
+            stacklevel=3,
+        )
+
+
+def _ours_within(optimizer: Any, depth: int = 4) -> FusedOptimizer | None:
+    """Looks through wrappers, such as Accelerate's and Lookahead."""
+    if isinstance(optimizer, FusedOptimizer):
+        return optimizer
+    members = getattr(optimizer, "__dict__", {}).values() if depth else ()
+    found = (_ours_within(member, depth - 1) for member in members if hasattr(member, "zero_grad"))
+    return next((each for each in found if each is not None), None)
+
+
+def _exclude_by_name(optimizer: FusedOptimizer, model: torch.nn.Module, patterns: Any) -> None:
+    names = {param: name for name, param in model.named_parameters()}
+    for group in optimizer.param_groups:
+        group.setdefault("param_names", [names.get(param, "") for param in group["params"]])
+        group[_NAME_PATTERNS] = (patterns,) if isinstance(patterns, str) else tuple(patterns)
 
 
 def _clip_in_step(trainer: Any, model: Any) -> Any:

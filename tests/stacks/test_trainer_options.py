@@ -1,0 +1,102 @@
+"""What use_optimizer makes of a Trainer's subclass and arguments. One process, and no training loop."""
+
+import inspect
+import warnings
+
+import pytest
+import torch
+from support.checking import assert_same_bits
+
+from opforge import ops
+from opforge.integrations.transformers import use_optimizer
+
+transformers = pytest.importorskip("transformers")
+state = pytest.importorskip("accelerate.state")
+
+
+@pytest.fixture
+def make_trainer(tmp_path):
+    def make(create_optimizer=None, **arguments):
+        cls = type("Own", (transformers.Trainer,), {"create_optimizer": create_optimizer} if create_optimizer else {})
+        model = torch.nn.ModuleDict({"body": torch.nn.Linear(3, 3), "head": torch.nn.Linear(3, 2)})
+        return cls(model, transformers.TrainingArguments(str(tmp_path), use_cpu=True, report_to="none", **arguments))
+
+    yield make
+    state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def test_a_subclass_that_makes_torchs_optimizer_is_refused(make_trainer):
+    def create_optimizer(self):
+        self.optimizer = torch.optim.AdamW(self.model.parameters())
+        return self.optimizer
+
+    use_optimizer(trainer := make_trainer(create_optimizer))
+    with pytest.raises(TypeError, match=r"Own\.create_optimizer gave torch\.optim\.adamw\.AdamW"):
+        trainer.create_optimizer()
+    assert trainer.optimizer is None
+
+
+def test_a_subclass_that_asks_for_the_class_gets_ours_with_its_own_groups(make_trainer):
+    def create_optimizer(self):
+        cls, keywords = self.get_optimizer_cls_and_kwargs(self.args)
+        self.optimizer = cls(self.model["head"].parameters(), **keywords)
+
+    use_optimizer(trainer := make_trainer(create_optimizer, learning_rate=0.5), ops.FusedLion, maximize=True)
+    trainer.create_optimizer()
+    (group,) = trainer.optimizer.param_groups
+    assert type(trainer.optimizer) is ops.FusedLion
+    assert (len(group["params"]), group["lr"], group["maximize"]) == (2, 0.5, True)
+
+
+def test_a_subclass_that_makes_another_of_ours_warns(make_trainer):
+    use_optimizer(trainer := make_trainer(lambda self: ops.FusedSGD(self.model.parameters())))
+    with pytest.warns(UserWarning, match="made its own FusedSGD"):
+        assert type(trainer.create_optimizer()) is ops.FusedSGD
+
+
+def test_a_second_run_keeps_the_wrapped_optimizer(make_trainer):
+    use_optimizer(trainer := make_trainer())
+    trainer.optimizer = wrapped = trainer.accelerator.prepare(trainer.create_optimizer())
+    assert trainer.create_optimizer() is wrapped
+
+
+@pytest.mark.parametrize(
+    "cls, options, arguments, dropped",
+    [
+        (ops.FusedLion, {}, {"adam_beta2": 0.95}, ["adam_beta2"]),
+        (ops.FusedSGD, {}, {"adam_epsilon": 0.1, "optim": "adafactor"}, ["adam_epsilon, optim"]),
+        (ops.AdamW, {"eps": 0.5}, {"adam_epsilon": 0.1, "optim_args": "a=1"}, ["adam_epsilon, optim_args"]),
+        (ops.AdamW, {}, {"adam_beta1": 0.5, "optim": "adamw_torch"}, []),
+        (ops.FusedLion, {}, {}, []),
+    ],
+)
+def test_arguments_that_were_set_and_are_dropped_warn(make_trainer, cls, options, arguments, dropped):
+    use_optimizer(trainer := make_trainer(**arguments), cls, **options)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.create_optimizer()
+    messages = [str(each.message) for each in caught if "TrainingArguments" in str(each.message)]
+    assert [message.split(": ")[1].split(".")[0] for message in messages] == dropped
+
+
+def test_a_constructor_that_only_its_signature_describes(make_trainer):
+    class Generated(ops.AdamW):
+        __signature__ = inspect.signature(ops.AdamW)
+
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+
+    use_optimizer(trainer := make_trainer(adam_beta1=0.5), Generated)
+    assert trainer.create_optimizer().defaults["betas"] == (0.5, 0.999)
+
+
+def test_lars_excludes_by_name(make_trainer):
+    trainer = make_trainer(learning_rate=0.5, weight_decay=0.25)
+    use_optimizer(trainer, ops.FusedLARS, adapt=False, exclude_from_weight_decay=["head"])
+    optimizer, weights = trainer.create_optimizer(), [layer.weight for layer in trainer.model.values()]
+    expected = [weights[0].detach() * 0.875, weights[1].detach().clone()]
+    for weight in weights:
+        weight.grad = torch.zeros_like(weight)
+    optimizer.step()
+    assert optimizer.backends == {"cpu"}
+    assert_same_bits(weights, expected)
