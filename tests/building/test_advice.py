@@ -7,6 +7,7 @@ from build_harness import REAL_CXX, Compiler, answer_source, builder_of, module_
 
 from opforge.op_builder import BuildError, CompileError, CUDAKernelBuilder, IncompatibleError, OpBuilder, prebuild
 from opforge.op_builder.cache.entries import build_cached
+from opforge.op_builder.toolchains import host
 from opforge.op_builder.toolchains.base import Unit
 from opforge.op_builder.toolchains.host import HostToolchain
 
@@ -76,3 +77,13 @@ def test_a_cache_deleted_during_the_build_is_named(then, source, cache, tmp_path
         patch.setenv("CXX", str(Compiler(tmp_path, f"rm -r {shlex.quote(str(cache))}; {then}").path))
         builder_of(source).load()
     assert builder_of(source).load().answer() == 42
+
+
+def test_openmp_pragmas_without_the_flag_are_mentioned(source, caplog):
+    code = "int count = 0;\n#pragma omp parallel num_threads(3) reduction(+ : count)\n++count;\nreturn count;"
+    source.write_text(f'extern "C" int answer() {{\n{code}\n}}\n')
+    assert [builder_of(source).load().answer() for _ in range(2)] == [1, 1]
+    (message,) = caplog.messages
+    assert "one thread" in message and '"-fopenmp" to cxx_args()' in message
+    if not host.why_probe_fails("int main() {}", ["-fopenmp"]):
+        assert builder_of(source, cxx_args=["-fopenmp"]).load().answer() == 3 and len(caplog.messages) == 1

@@ -1,0 +1,158 @@
+"""Finds the `extern "C"` functions of a source, and learns their types from the compiler.
+
+The text alone cannot tell which branch of an #if is compiled, or what a macro or a typedef stands for. So it gives
+only names: a line put into each function's body makes the compiler describe it in the binary (see prototypes.h).
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from .sources import inline_includes
+
+_COMMENT_OR_LITERAL = re.compile(
+    r"""//(?:\\\n|[^\n])*|/\*.*?\*/|R"(\w*)\(.*?\)\1"|"(?:\\.|[^"\\\n])*"|(?<![\da-fA-F])'(?:\\.|[^'\\\n])+'""",
+    re.DOTALL,
+)
+_DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(\w*)(?:\\\n|[^\n])*", re.MULTILINE)
+_BOUNDARY = re.compile(rf"{_DIRECTIVE.pattern}|[{{}};]", re.MULTILINE)
+_PARENTHESIZED = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
+_ATTRIBUTE = re.compile(rf"\b__(?:attribute|launch_bounds|cluster_dims|maxnreg)__\s*{_PARENTHESIZED}|\[\[.*?\]\]")
+_SIGNATURE = re.compile(rf"\b(\w+)\s*({_PARENTHESIZED})\s*(?:noexcept\s*)?(?:->([^()]*))?$")
+_EXTERN_C = re.compile(r'\bextern\s*"C"')
+_NOT_EXPORTED = re.compile(r"\b(static|constexpr|consteval|template|operator|else)\b|=|::\s*$|\"C\+\+\"")
+_DESCRIPTION = re.compile(rb"opforge\(([a-p]{4})((?:[vpcr][fiubvo][a-p]{4})+)\)")
+_DTYPES = {"f": "float", "i": "int", "u": "uint"}
+_HEXADECIMAL = str.maketrans("abcdefghijklmnop", "0123456789abcdef")
+
+
+class CType(NamedTuple):
+    """A parameter or a result, as it was compiled."""
+
+    text: str
+    """As the source spells it; empty if a macro or an #if makes that uncertain."""
+    passing: str
+    """"value", "pointer", "const pointer" or "reference"."""
+    dtype: str | None
+    """torch's name for the number, or for the one pointed to; "void"; or None for any other type."""
+    size: int
+
+
+class Prototype(NamedTuple):
+    name: str
+    result: CType
+    parameters: list[CType]
+
+
+class _Definition(NamedTuple):
+    name: str
+    result: str
+    parameters: list[str] | None
+    """None if an #if chooses among them."""
+    body: int
+    """The offset just after the opening brace."""
+    is_exported: bool
+    is_kernel: bool
+
+
+class DescribedSource:
+    """A source whose `text` makes the compiler describe its exported functions, or only its kernels."""
+
+    def __init__(self, source: str, only_kernels: bool) -> None:
+        definitions = list(_definitions(source))
+        overloaded = {each.name for each in definitions if not each.is_exported}
+        self._exported = [each for each in definitions if each.is_exported and (each.is_kernel or not only_kernels)]
+        parts, start = [inline_includes(Path(__file__).with_suffix(".h")), "\n"], 0
+        for index, each in enumerate(self._exported):
+            signature, listed = f"decltype({each.name})", ", ".join(each.parameters or ())
+            # Inside the body, the function's name may also be an overload's or a parameter's.
+            if each.parameters is not None and (each.name in overloaded or each.name in re.findall(r"\w+", listed)):
+                signature = f"{each.result}({listed})"
+            parts += [source[start : each.body], f"OPFORGE_DESCRIBE({index}, {signature})"]
+            start = each.body
+        self.text = "".join([*parts, source[start:]])
+
+    def prototypes_in(self, binary: Path) -> list[Prototype]:
+        """Of the functions that were compiled into a library, a cubin or PTX. Raises OSError if it is gone."""
+        image = binary.read_bytes()
+        if binary.suffix == ".ptx":  # it lists bytes in decimal
+            arrays = re.findall(rb"\.b8 \w*opforge_description\S* = \{([\d, ]+)\}", image)
+            image = bytes(int(byte) for array in arrays for byte in array.split(b","))
+        prototypes = []
+        for index, codes in sorted(set(_DESCRIPTION.findall(image))):
+            definition = self._exported[_number(index.decode())]
+            result, *parameters = re.findall(".{6}", codes.decode())
+            texts = definition.parameters or []
+            texts = texts if len(texts) == len(parameters) else [""] * len(parameters)
+            prototypes.append(
+                Prototype(definition.name, _decode(result, definition.result), [*map(_decode, parameters, texts)])
+            )
+        return prototypes
+
+
+def _definitions(source: str) -> Iterator[_Definition]:
+    """Each function that is defined outside any class or function, in every branch of every #if."""
+
+    def blank(match: re.Match[str]) -> str:
+        return match[0] if match[0] in ('"C"', '"C++"') else " " * len(match[0])
+
+    code, start = _COMMENT_OR_LITERAL.sub(blank, source), 0
+    scopes: tuple[str, ...] = ("C++",)  # for each open brace, the linkage inside it, or "" in a body
+    scopes_at_if = []
+    for boundary in _BOUNDARY.finditer(code):
+        if (directive := boundary[1]) is not None:
+            if directive.startswith("if"):
+                scopes_at_if.append(scopes)
+            elif directive.startswith("el") and scopes_at_if:  # each branch may open the same brace
+                scopes = scopes_at_if[-1]
+            elif directive == "endif":
+                del scopes_at_if[-1:]
+            continue
+        head, start = code[start : boundary.start()], boundary.end()
+        if boundary[0] == "}":
+            scopes = scopes[:-1] or scopes
+        elif boundary[0] == "{":
+            plain = _DIRECTIVE.sub("", head)
+            if block := re.search(r'\bextern\s*"(C|C\+\+)"\s*$', plain):
+                scopes += (block[1],)
+            elif re.search(r"\bnamespace\b", plain):
+                scopes += (scopes[-1],)
+            else:
+                if (scopes[-1] or '"C"' in plain) and (definition := _definition(head, start, scopes[-1] == "C")):
+                    yield definition
+                scopes += ("",)
+
+
+def _definition(head: str, body: int, in_c_block: bool) -> _Definition | None:
+    # An #if leaves a mark, so that one among the parameters is noticed.
+    marked = _ATTRIBUTE.sub(" ", _DIRECTIVE.sub(lambda match: "\f" if match[1].startswith(("if", "el")) else "", head))
+    if (signature := _SIGNATURE.search(marked)) is None:
+        return None
+    name, listed, trailing_result = signature.groups()
+    before = marked[: signature.start()]
+    specifiers = re.split(rf"{_EXTERN_C.pattern}|\)", before)[-1]
+    result = trailing_result or re.sub(r"\b(inline|extern|__global__)\b", "", specifiers)
+    is_exported = (in_c_block or _EXTERN_C.search(before)) and not _NOT_EXPORTED.search(specifiers)
+    is_uncertain = "\f" in listed or re.search(rf"\b{name}\s*\(", before)
+    texts = re.findall(rf"(?:{_PARENTHESIZED}|<[^<>]*>|[^,()])+", listed[1:-1])
+    parameters = [" ".join(text.partition("=")[0].split()) for text in texts if text.strip() not in ("", "void")]
+    return _Definition(
+        name,
+        " ".join(result.split()),
+        None if is_uncertain else parameters,
+        body,
+        is_exported=bool(is_exported) and result.strip() not in ("", "auto"),
+        is_kernel="__global__" in before,
+    )
+
+
+def _number(digits: str) -> int:
+    return int(digits.translate(_HEXADECIMAL), 16)
+
+
+def _decode(code: str, text: str) -> CType:
+    passing = {"v": "value", "p": "pointer", "c": "const pointer", "r": "reference"}[code[0]]
+    size = _number(code[2:])
+    dtype = f"{_DTYPES[code[1]]}{8 * size}" if code[1] in _DTYPES else {"b": "bool", "v": "void"}.get(code[1])
+    return CType(text, passing, dtype, size)
