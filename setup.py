@@ -10,7 +10,7 @@ from setuptools.command.build_py import build_py
 sys.path.insert(0, str(Path(__file__).absolute().parent))
 
 from opforge.op_builder import BuildError, prebuild
-from opforge.op_builder.cache import folder as cache_folder
+from opforge.op_builder.cache.folder import PREBUILT
 
 try:
     PREBUILDS = bool(prebuild.requested_ops())
@@ -22,9 +22,9 @@ except ValueError as error:
 class BuildWithKernels(build_py):
     def run(self):
         super().run()
-        packaged = Path(self.build_lib, "opforge", "op_builder", cache_folder.PREBUILT.name).absolute()
+        packaged = Path(self.build_lib, "opforge", "op_builder", PREBUILT.name).absolute()
         try:
-            prebuild.prebuild(cache_folder.PREBUILT if self.editable_mode else packaged)
+            prebuild.prebuild(PREBUILT if self.editable_mode else packaged)
         except (BuildError, ValueError) as error:
             sys.exit(f"opforge: {error}")
 

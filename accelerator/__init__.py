@@ -34,9 +34,9 @@ def set_accelerator(accelerator: Accelerator | str | None) -> None:
     """Overrides detection with an accelerator or its name; None goes back to detection."""
     global _chosen
     if isinstance(accelerator, str):
-        if accelerator not in _FAMILIES:
+        if (name := accelerator.strip().lower()) not in _FAMILIES:
             raise ValueError(f"there is no accelerator {accelerator!r}. Use one of {', '.join(_FAMILIES)}.")
-        accelerator = _FAMILIES[accelerator]()
+        accelerator = _FAMILIES[name]()
     if accelerator is not None and not isinstance(accelerator, Accelerator):
         raise TypeError(f"expected an opforge Accelerator, its name or None, but got {accelerator!r}")
     _chosen = accelerator

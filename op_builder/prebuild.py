@@ -29,7 +29,9 @@ Outcome = tuple[Unit, str | BuildError]
 def units_of(builder: OpBuilder, isas: Sequence[str], gpu_targets: Sequence[str]) -> list[Unit]:
     host = HostToolchain(isas)
     places: list[tuple[Toolchain, str]] = [(host, target) for target in host.targets()]
-    places += [(NvrtcToolchain(architectures.capability_of(target)), target) for target in gpu_targets]
+    for target in gpu_targets:
+        nvrtc = NvrtcToolchain(architectures.capability_of(target))
+        places.append((nvrtc, nvrtc.stand_in_for(target)))
     return [unit for place in places if (unit := builder._unit_to_prebuild(*place))]
 
 
@@ -79,9 +81,11 @@ def build_requirements() -> list[str]:
 
 def prebuild(folder: Path) -> None:
     """Makes `folder` hold what DS_BUILD_* asks for, and nothing else. Raises for an op that was named and fails."""
-    _mention_unknown_switches()
+    mention_unknown_switches(registry.own_builders())
     wanted = {builder(): named for builder, named in requested_ops().items()}
     gpu_targets = architectures.requested() if wanted else []
+    if wanted and not gpu_targets and (listed := switches.text("TORCH_CUDA_ARCH_LIST")):
+        _notice(f"TORCH_CUDA_ARCH_LIST={listed} finds no GPU here, so no CUDA kernel is prebuilt. List capabilities.")
     units = {builder: units_of(builder, cpu_isa.platform_isas(), gpu_targets) for builder in wanted}
     required = {unit.entry_name() for builder, named in wanted.items() if named for unit in units[builder]}
     fresh = Path(tempfile.mkdtemp(prefix="opforge-prebuild-"))  # it stays if it holds a failure's log
@@ -110,11 +114,14 @@ def prebuild(folder: Path) -> None:
     shutil.rmtree(fresh)
 
 
-def _mention_unknown_switches() -> None:
-    known = {EVERY_OP, *(builder.BUILD_VAR for builder in registry.own_builders())}
+def mention_unknown_switches(builders: Sequence[type[OpBuilder]]) -> None:
+    """An unknown DS_BUILD_* is not an error, since DeepSpeed reads these too."""
+    known = {EVERY_OP, *(builder.BUILD_VAR for builder in builders)}
     for name in sorted(os.environ.keys() - known):
-        if name.startswith("DS_BUILD_"):  # not an error, since DeepSpeed reads these too
-            _notice(f"{name} names none of our ops, and is ignored. Ours are {', '.join(sorted(known))}.")
+        if name.startswith("DS_BUILD_") and switches.text(name):
+            near = registry.nearest(builders, name.removeprefix("DS_BUILD_"))
+            advice = f"Did you mean {near.BUILD_VAR}?" if near else f"Ours are {', '.join(sorted(known))}."
+            _notice(f"{name} names none of our ops, and is ignored. {advice}")
 
 
 def _notice(message: str) -> None:

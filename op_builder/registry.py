@@ -1,8 +1,10 @@
 """Which builders exist: ours, and those that packages register."""
 
+import difflib
 import inspect
-from collections.abc import Iterable
-from typing import NamedTuple
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeGuard
 
 from . import optimizers
 from .builder import OpBuilder
@@ -17,7 +19,7 @@ class Registry(NamedTuple):
 
 
 def own_builders() -> list[type[OpBuilder]]:
-    return [cls for cls in vars(optimizers).values() if _is_builder(cls)]
+    return [cls for cls in vars(optimizers).values() if is_builder(cls)]
 
 
 def discover() -> Registry:
@@ -30,7 +32,7 @@ def discover() -> Registry:
         except (Exception, SystemExit) as error:  # one package's fault must not hide the others
             broken[point.name] = f"{point.value} cannot be imported ({type(error).__name__}: {error})"
             continue
-        if not _is_builder(builder):
+        if not is_builder(builder):
             broken[point.name] = f"{point.value} is not an OpBuilder subclass with a NAME and sources()"
         elif (owner := _match(builders, builder.NAME)) is None:
             builders.append(builder)
@@ -40,7 +42,7 @@ def discover() -> Registry:
 
 
 def find_builder(name: str) -> type[OpBuilder]:
-    """Looks a builder up by its class name ("FusedAdamBuilder") or its op's name ("fused_adam")."""
+    """Looks a builder up by its class ("FusedAdamBuilder"), its op ("fused_adam") or its optimizer ("AdamW")."""
     if own := _match(own_builders(), name):  # without importing other packages
         return own
     builders, broken = discover()
@@ -48,10 +50,30 @@ def find_builder(name: str) -> type[OpBuilder]:
         return registered
     if name in broken:
         raise ValueError(f"the op builder {name!r} is broken: {broken[name]}. Reinstall its package.")
-    raise ValueError(f"there is no op builder {name!r}. Use one of {', '.join(cls.NAME for cls in builders)}.")
+    if meant := _by_spelling(builders).get(_spelling(name)):
+        return meant
+    guess = f" Did you mean {near.NAME}?" if (near := nearest(builders, name)) else ""
+    raise ValueError(f"there is no op builder {name!r}.{guess} Use one of {', '.join(cls.NAME for cls in builders)}.")
 
 
-def _is_builder(cls: object) -> bool:
+def nearest(builders: Sequence[type[OpBuilder]], name: str) -> type[OpBuilder] | None:
+    spellings = _by_spelling(builders)
+    return next(
+        (spellings[close] for close in difflib.get_close_matches(_spelling(name), spellings, cutoff=0.75)), None
+    )
+
+
+def _spelling(name: str) -> str:
+    """Drops what differs among the names of an op, of its builder and of the optimizers that use it."""
+    plain = re.sub(r"[\W_]", "", name.lower()).replace("adamw", "adam")
+    return re.sub(r"^(deepspeed|rowwise|fused)|builder$", "", plain)
+
+
+def _by_spelling(builders: Sequence[type[OpBuilder]]) -> dict[str, type[OpBuilder]]:
+    return {_spelling(name): cls for cls in reversed(builders) for name in (cls.__name__, cls.NAME)}
+
+
+def is_builder(cls: object) -> TypeGuard[type[OpBuilder]]:
     return isinstance(cls, type) and issubclass(cls, OpBuilder) and hasattr(cls, "NAME") and not inspect.isabstract(cls)
 
 

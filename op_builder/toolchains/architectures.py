@@ -7,7 +7,11 @@ from .. import switches
 
 OLDEST_CAPABILITY = 70
 
+# The systems on a chip, whose cubins run on no other GPU of their major version.
+_TEGRA = (53, 62, 72, 87, 88, 101, 110)
 _FAMILIES = {
+    "kepler": "3.5+PTX",
+    "kepler+tesla": "3.7",
     "maxwell": "5.0 5.2+PTX",
     "maxwell+tegra": "5.3",
     "pascal": "6.0 6.1+PTX",
@@ -20,6 +24,7 @@ _FAMILIES = {
     "hopper": "9.0+PTX",
     "blackwell": "10.0 10.3 12.0 12.1+PTX",
     "blackwell+tegra": "11.0",
+    "rubin": "10.7+PTX",
 }
 
 
@@ -27,15 +32,26 @@ def parse(text: str, origin: str = "TORCH_CUDA_ARCH_LIST") -> list[str]:
     """ "8.0;9.0+PTX" gives sm_80, sm_90 and compute_90. Which numbers exist is for the compiler to say."""
     targets = []
     for word in filter(None, re.split(r"[\s;,]+", text)):
-        for part in _FAMILIES.get(word.lower(), word).split():
+        for part in (_native() if word.lower() == "native" else _FAMILIES.get(word.lower(), word)).split():
             match = re.fullmatch(r"([1-9]\d?)\.(\d[af]?)(\+ptx)?", part.lower(), flags=re.ASCII)
             if match is None:
                 raise ValueError(
                     f"{origin} holds {word!r}, which is not an architecture. "
-                    "Use capabilities such as '8.0;9.0a;12.0+PTX', or a name such as 'Hopper'."
+                    "Use capabilities such as '8.0;9.0a;12.0+PTX', a name such as 'Hopper', or 'native'."
                 )
             targets += [f"{kind}_{match[1]}{match[2]}" for kind in (("sm", "compute") if match[3] else ("sm",))]
     return list(dict.fromkeys(targets))
+
+
+def _native() -> str:
+    """The GPUs here, with PTX for the newest, as torch reads the word."""
+    listed = " ".join(f"{capability / 10:.1f}" for capability in present_capabilities())
+    return listed and f"{listed}+PTX"
+
+
+def is_known(target: str) -> bool:
+    """Whether a GPU of that capability exists, so that the target is no slip of the keyboard."""
+    return f"sm_{capability_of(target)}" in parse(" ".join(_FAMILIES))
 
 
 def requested() -> list[str]:
@@ -49,7 +65,10 @@ def capability_of(target: str) -> int:
 
 def runnable_on(capability: int) -> list[str]:
     """Best first. A cubin runs on later minor versions of its major one; PTX runs on anything later."""
-    minors = range(capability, capability // 10 * 10 - 1, -1)
+    minors = [
+        capability,
+        *(older for older in range(capability - 1, capability // 10 * 10 - 1, -1) if older not in _TEGRA),
+    ]
     return [
         f"sm_{capability}",
         f"sm_{capability}a",

@@ -3,6 +3,7 @@
 import functools
 import platform
 import re
+import sys
 from pathlib import Path
 
 from .. import switches
@@ -23,7 +24,10 @@ def isa_flags(isa: str) -> list[str]:
 def march_flag(isa: str) -> str:
     if "avx2" in platform_isas():
         return {"avx512": "-march=x86-64-v4", "avx2": "-march=x86-64-v3"}.get(isa, "-march=x86-64")
-    return "-march=armv8-a" if "neon" in platform_isas() else "-mcpu=native"
+    if "neon" not in platform_isas():
+        return "-mcpu=native"
+    # Plain ARMv8 would turn off the fp16, dot-product and atomic instructions that all Apple silicon has.
+    return "-mcpu=apple-m1" if sys.platform == "darwin" else "-march=armv8-a"
 
 
 def simd_macro(isa: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from .. import switches
 from ..cache.entries import LOG, Built
 from ..errors import IncompatibleError
-from .architectures import OLDEST_CAPABILITY, runnable_on
+from .architectures import OLDEST_CAPABILITY, capability_of, is_known, runnable_on
 from .base import Toolchain
 from .diagnostics import explain_failure
 
@@ -52,10 +52,20 @@ class NvrtcToolchain(Toolchain):
         self.capability = capability
 
     def targets(self) -> Sequence[str]:
+        # NVRTC's list has gaps, and ends before the newest GPUs. Code for an older GPU fills in.
         runnable = runnable_on(self.capability)
-        if self._compilable and self.capability > max(self._compilable):
-            return [f"compute_{max(self._compilable)}", *runnable]
-        return runnable
+        best = next(filter(self._can_compile, runnable), runnable[0])
+        return [best, *(target for target in runnable if target != best)]
+
+    def stand_in_for(self, target: str) -> str:
+        """`target`, or, if this NVRTC lacks it, the best one that runs on the same GPUs."""
+        if self._can_compile(target) or not is_known(target) or not target[-1].isdigit():
+            return target
+        kinds = ("sm_", "compute_") if target.startswith("sm_") else "compute_"
+        return next((each for each in self.targets() if each.startswith(kinds) and self._can_compile(each)), target)
+
+    def _can_compile(self, target: str) -> bool:
+        return capability_of(target) in self._compilable
 
     def flags(self, target: str) -> list[str]:
         # Without fused multiply-adds, every code path rounds alike, and as the CPU does.

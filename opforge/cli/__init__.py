@@ -40,7 +40,9 @@ def _parser() -> argparse.ArgumentParser:
     build.add_argument("--every-cpu", action="store_true", help="build for each CPU level, not only this CPU's")
 
     for command in (report, build):
-        command.add_argument("ops", nargs="*", metavar="OP", help="such as fused_adam; all by default")
+        command.add_argument(
+            "ops", nargs="*", metavar="OP", help="such as fused_adam or my_ops.py:MyBuilder; all by default"
+        )
 
     cache = commands.add_parser("cache", help="list or clear the cache")
     cache.add_argument("action", choices=("list", "clear"))

@@ -4,20 +4,20 @@ import argparse
 import sys
 
 from ..op_builder import BuildError, IncompatibleError, OpBuilder, prebuild
-from ..op_builder.cache import entries as cache
-from ..op_builder.cache import folder as cache_folder
-from ..op_builder.registry import discover, find_builder
+from ..op_builder.cache.entries import build_cached, find_cached, find_prebuilt
+from ..op_builder.cache.folder import cache_root, why_unusable
 from ..op_builder.toolchains import architectures, cpu_isa
 from ..op_builder.toolchains.base import Unit
 from ..op_builder.toolchains.nvrtc import NvrtcToolchain
+from .lookup import chosen_builders
 
 
 def run(options: argparse.Namespace) -> int:
     """Fails if any build does. With no op named, one that this machine cannot serve at all is skipped."""
-    root = cache_folder.cache_root()
-    if reason := cache_folder.why_unusable(root):
+    root = cache_root()
+    if reason := why_unusable(root):
         raise ValueError(f"nothing would be kept, since {reason}. Set OPFORGE_CACHE_DIR to another folder.")
-    classes, broken = (list(dict.fromkeys(map(find_builder, options.ops))), {}) if options.ops else discover()
+    classes, broken = chosen_builders(options.ops)
     for name, reason in broken.items():
         print(f"opforge: skipped {name}: {reason}", file=sys.stderr)
     isas = cpu_isa.platform_isas() if options.every_cpu else cpu_isa.usable_isas()[:1]
@@ -59,9 +59,9 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _build(unit: Unit) -> str:
-    if cache.find_prebuilt(unit):
+    if find_prebuilt(unit):
         return "prebuilt"
-    if cache.find_cached(unit):
+    if find_cached(unit):
         return "cached"
-    cache.build_cached(unit)
+    build_cached(unit)
     return "built"

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from .. import __version__
 from ..op_builder import BuildError, torch_build
-from ..op_builder.cache import folder as cache_folder
+from ..op_builder.cache.folder import cache_root, why_unusable
 from ..op_builder.toolchains import cpu_isa, nvcc, nvrtc
 from ..op_builder.toolchains.host import find_compiler
 from ..op_builder.toolchains.ninja import find_ninja
@@ -89,6 +89,6 @@ def _gpus() -> str:
 
 
 def _cache() -> str:
-    root = cache_folder.cache_root()
-    reason = cache_folder.why_unusable(root)
+    root = cache_root()
+    reason = why_unusable(root)
     return f"{root} (new builds are not kept, since {reason}; set OPFORGE_CACHE_DIR)" if reason else str(root)

@@ -8,17 +8,21 @@ import os
 import sys
 from typing import Any
 
-from ..op_builder import OpBuilder, registry
+from ..op_builder import OpBuilder, OptimizerBuilder, prebuild
 from ..op_builder.builder import Status
+from ..op_builder.cache import contents
+from ..op_builder.cache.folder import cache_root
+from ..op_builder.toolchains import architectures, cpu_isa
 from . import machine
+from .lookup import chosen_builders
 
 _COLOURS = {"prebuilt": 32, "cached": 32, "buildable": 32, "fallback": 33, "unavailable": 31}
 
 
 def run(options: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr):  # other packages' builders may print
+        builders, broken = chosen_builders(options.ops)
         facts = machine.describe()
-        builders, broken = ([*map(registry.find_builder, options.ops)], {}) if options.ops else registry.discover()
         ops = [_describe(builder, options.check) for builder in builders]
     for name, reason in broken.items():
         ops.append(_row(name, Status("unavailable", reason, "Reinstall or remove its package.")))
@@ -32,10 +36,20 @@ def _describe(builder: type[OpBuilder], checks: bool) -> dict[str, Any]:
     verdict = {"check": _check(builder)} if checks else {}
     try:
         status = builder().status()
+        if status.state == "buildable" and issubclass(builder, OptimizerBuilder) and _has_cached_variants(builder()):
+            status = Status("cached", "for the dtypes and options that have run; others are built on first use")
     except Exception as error:
         remedy = "Install a working torch." if "torch" not in sys.modules else ""
         status = Status("unavailable", f"{type(error).__name__}: {error}", remedy)
     return _row(builder.NAME, status) | verdict
+
+
+def _has_cached_variants(builder: OptimizerBuilder) -> bool:
+    """An optimizer builds only the variants that it meets, and status() asks only about those that load() builds."""
+    gpus = [f"sm_{capability}" for capability in architectures.present_capabilities()]
+    units = prebuild.units_of(builder, cpu_isa.usable_isas()[:1], gpus)
+    usable = {(unit.op, unit.toolchain.targets()[0], unit.compiler_fingerprint()) for unit in units}
+    return any((entry.op, entry.target, entry.compiler) in usable for entry in contents.entries(cache_root()))
 
 
 def _check(builder: type[OpBuilder]) -> dict[str, Any]:

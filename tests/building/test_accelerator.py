@@ -22,7 +22,7 @@ def test_detection_prefers_cuda_then_mps(gpus, mps, expected, monkeypatch):
 def test_set_accelerator_beats_the_switch_which_beats_detection(monkeypatch):
     monkeypatch.setenv("DS_ACCELERATOR", " MPS ")
     assert get_accelerator() == MPSAccelerator()
-    set_accelerator("cuda")
+    set_accelerator("CUDA")
     assert get_accelerator().device_name(1) == "cuda:1"
     set_accelerator(CPUAccelerator())
     assert get_accelerator().device_name(1) == "cpu"

@@ -7,6 +7,7 @@ import shutil
 import sys
 
 import pytest
+import torch
 from build_harness import (
     PRINT_ANSWER,
     REPO,
@@ -17,14 +18,16 @@ from build_harness import (
     entries,
     finish,
     opforge,
+    run,
     start,
     wait_until,
     write,
 )
 
+from opforge import ops as optimizers
 from opforge.accelerator import get_accelerator
 from opforge.cli import main
-from opforge.op_builder import registry
+from opforge.op_builder import kernels, registry
 from opforge.op_builder.toolchains import cpu_isa
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -151,6 +154,65 @@ def test_registered_builders_appear_everywhere_and_broken_ones_hide_nothing(repo
     assert main(["build", "absent"]) == 1 and "no_such_module" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("place", ["some_plugin", "some_plugin.py", "{site}/some_plugin.py", "../site/some_plugin.py"])
+def test_a_builder_in_the_users_own_file(place, report, register, tmp_path, monkeypatch, capsys):
+    site = tmp_path / "site"
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if path])
+    monkeypatch.chdir("/" if "{" in place else site)
+    place = place.format(site=site)
+    code, ops = report("--check", f"{place}:RightBuilder", f"{place}:WrongBuilder")
+    assert code == 1 and [op["check"]["passed"] for op in ops.values()] == [True, False]
+    assert main(["build", f"{place}:RightBuilder"]) == 0
+    for name, advice in ((f"{place}:Right", "Use RightBuilder or"), ("absent.py:B", "no file"), ("absent:B", "absent")):
+        assert main(["report", name]) == 1 and advice in capsys.readouterr().err
+
+
+def test_ops_are_found_by_the_names_that_people_type(report):
+    classes = [getattr(optimizers, name) for name in optimizers.__all__]
+    for optimizer in (cls for cls in classes if hasattr(cls, "BUILDER")):
+        assert registry.find_builder(optimizer.__name__) is optimizer.BUILDER
+    assert list(report("FusedAdam", "FUSED_ADAM", "adamw", "cpu-lion", "LAMB")[1]) == [
+        "fused_adam",
+        "cpu_lion",
+        "fused_lamb",
+    ]
+    with pytest.raises(ValueError, match=r"Did you mean fused_adagrad\?"):
+        registry.find_builder("Adagard")
+
+
+@pytest.mark.parametrize("name", ["report", "build"])
+def test_a_misspelt_build_switch_gets_its_near_match(name, report, register, capsys, monkeypatch):
+    register(right="some_plugin:RightBuilder")
+    monkeypatch.setenv("DS_BUILD_ADAM", "1")
+    monkeypatch.setenv("DS_BUILD_RIGHT", "1")
+    assert main([name, "right"]) == 0
+    (notice,) = re.findall("DS_BUILD.*", capsys.readouterr().err)
+    assert notice.startswith("DS_BUILD_ADAM ") and notice.endswith("Did you mean DS_BUILD_FUSED_ADAM?")
+
+
+def test_the_report_says_cached_after_an_optimizer_ran_with_other_options(report, monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    param = torch.ones(4, dtype=torch.bfloat16, requires_grad=True)
+    param.grad = torch.ones_like(param)
+    optimizers.FusedLion([param], master_weights=True).step()
+    assert [op["state"] for op in report("fused_lion", "cpu_lion", "fused_sgd")[1].values()] == [
+        "cached",
+        "cached",
+        "buildable",
+    ]
+    monkeypatch.setenv("CXX", "env c++")
+    assert report("fused_lion")[1]["fused_lion"]["state"] == "buildable"
+
+
+def test_subpackages_are_imported_when_first_used():
+    code = """
+        import sys, opforge
+        print(opforge.op_builder.OpBuilder.__name__, hasattr(opforge, "absent"), "torch" in sys.modules)
+        print(opforge.ops.AdamW.__name__, opforge.accelerator.CPUAccelerator.NAME)
+    """
+    assert run(code).split() == ["OpBuilder", "False", "False", "AdamW", "cpu"]
+
+
 def test_build_needs_no_torch_and_fills_a_cache_that_needs_no_compiler(tmp_path, cache):
     write(tmp_path / "hidden" / "torch.py", "raise ImportError")
     hidden = f"{tmp_path / 'hidden'}{os.pathsep}{REPO}"
@@ -197,16 +259,14 @@ def test_clear_removes_only_our_entries_and_is_safe_beside_running_jobs(cache, s
 
 
 def test_a_load_survives_a_clear_between_its_build_and_its_use(source, compiler, monkeypatch):
-    from opforge.op_builder import kernels as kernel_builders
-
-    real = kernel_builders.open_library
+    real = kernels.open_library
 
     def clear_first(binary):
         if len(compiler.pids) == 1:
             main(["cache", "clear"])
         return real(binary)
 
-    monkeypatch.setattr(kernel_builders, "open_library", clear_first)
+    monkeypatch.setattr(kernels, "open_library", clear_first)
     assert builder_of(source).load().answer() == 42 and len(compiler.pids) == 2
 
 

@@ -138,6 +138,7 @@ def test_under_build_ops_alone_it_is_skipped_with_a_notice(tmp_path, monkeypatch
     prebuild.prebuild(stale.parent)
     notices = capsys.readouterr().err
     assert "skipped: cannot build fused_lion" in notices and "DS_BUILD_FUSED_ADAMM names none" in notices
+    assert "Did you mean DS_BUILD_FUSED_ADAM?" in notices
     assert list(tmp_path.iterdir()) == []
 
 
