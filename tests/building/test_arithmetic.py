@@ -38,8 +38,9 @@ def test_fast_math_stays_inside_the_op(compiler, base, place, flag, source, monk
     if not shutil.which(compiler):
         pytest.skip(f"needs {compiler}")
     monkeypatch.setenv("CXX", f"{compiler} {flag}" if place == "CXX" else compiler)
-    source.write_text(module_source(1) if base is OpBuilder else answer_source(1))
-    assert builder_of(source, base=base, **{place: [flag]}).load().answer() == 1
+    value = len(flag)  # a binary like an earlier one would not be mapped again
+    source.write_text(module_source(value) if base is OpBuilder else answer_source(value))
+    assert builder_of(source, base=base, **{place: [flag]}).load().answer() == value
     assert keeps_subnormals()
 
 
