@@ -3,12 +3,31 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support.backends import BACKENDS
+from support.backends import BACKENDS, CUDA_STAND_IN
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=20, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# Files and tests that would be slow on the CUDA stand-in, and reach no CUDA code that the others miss.
+NOT_ON_THE_CUDA_STAND_IN = {
+    "test_bad_input.py",
+    "test_checkpoints.py",
+    "test_a_compiled_training_step_equals_eager_and_compiles_once",
+    "test_ten_thousand_steps_in_flat_memory",
+    "test_tensors_larger_than_a_fallback_batch",
+    "test_twenty_thousand_tensors",
+}
+
+
+def pytest_collection_modifyitems(items):
+    def is_left_out(item):
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        on_the_stand_in = any(value is CUDA_STAND_IN for value in parameters)
+        return on_the_stand_in and {item.path.name, item.originalname} & NOT_ON_THE_CUDA_STAND_IN
+
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 @pytest.fixture(scope="session", autouse=True)

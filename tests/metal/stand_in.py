@@ -4,31 +4,25 @@ It binds arguments as torch does. Where torch would bind a wrong one in silence,
 """
 
 import contextlib
-import ctypes
 import functools
 import hashlib
-import importlib.util
 import itertools
 import json
-import os
-import shutil
-import subprocess
 import sys
-import tempfile
 from array import array
 from pathlib import Path
 
 import pytest
 import torch
+from support import fibres
+from support.fibres import MOST_THREADS_IN_A_GROUP, is_available
 
 from opforge.op_builder import metal
-from opforge.op_builder.cache.folder import cache_root
 from opforge.ops.runtime import hyperparameters, kernels
 from opforge.ops.runtime.mps import launch
 
 from .language import METAL_3_1, MOST_BUFFERS, SHIM, Argument, as_cxx, parse, shim_flags
 
-MOST_THREADS_IN_A_GROUP = 1024
 _INLINE_BYTES = 4096
 _DTYPES = {
     "float": {torch.float32},
@@ -40,19 +34,10 @@ _DTYPES = {
     "unsigned int": {torch.float32, torch.int32, torch.uint32},
 }
 _REAL_CPU_BACKEND = kernels.BACKENDS["cpu"]
-_dispatches = itertools.count()
 
 
 class BindingError(AssertionError):
     """Not a RuntimeError, so that the product cannot take it for a reason to fall back."""
-
-
-class KernelFault(AssertionError):
-    """A stray access, or a barrier that not every thread reached."""
-
-
-def is_available():
-    return sys.platform == "linux" and bool(shutil.which("clang++") and importlib.util.find_spec("clang"))
 
 
 needs_stand_in = pytest.mark.skipif(not is_available(), reason="needs Linux, clang++ and libclang")
@@ -60,40 +45,7 @@ needs_stand_in = pytest.mark.skipif(not is_available(), reason="needs Linux, cla
 
 @functools.cache
 def _folder():
-    """Named after the stand-in's own sources, so that a change to them starts afresh."""
-    own = [Path(__file__), Path(__file__).with_name("language.py"), *sorted(SHIM.iterdir())]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in own)).hexdigest()[:16]
-    # Beside the cache, whose entries other tests count and clear.
-    folder = cache_root().with_name(f"{cache_root().name}-metal") / digest
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
-def _publish(path, write):
-    with tempfile.TemporaryDirectory(dir=path.parent) as work:
-        write(Path(work) / path.name)
-        os.replace(Path(work) / path.name, path)
-
-
-def _build(path, text, flags):
-    def write(output):
-        command = ["clang++", *flags, "-shared", "-fPIC", "-w", "-", "-o", output]
-        result = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
-        assert result.returncode == 0, result.stderr
-
-    _publish(path, write)
-
-
-@functools.cache
-def _runtime():
-    path = _folder() / "runtime.so"
-    if not path.exists():
-        _build(path, (SHIM / "runtime.cpp").read_text(), ["-x", "c++", "-std=c++17", "-O2", "-U_FORTIFY_SOURCE"])
-    # PyDLL keeps the GIL, and so one dispatch at a time.
-    dispatch = ctypes.PyDLL(str(path), mode=os.RTLD_GLOBAL).stand_in_dispatch
-    dispatch.argtypes = (*[ctypes.c_void_p] * 3, *[ctypes.c_uint] * 3, ctypes.c_bool)
-    dispatch.restype = ctypes.c_char_p
-    return dispatch
+    return fibres.folder_for(Path(__file__), Path(__file__).with_name("language.py"), *sorted(SHIM.iterdir()))
 
 
 def _entry(name, arguments):
@@ -109,8 +61,6 @@ def _entry(name, arguments):
 _GLUE = """
 struct StandInPointer { void* address; template <class T> operator T*() const { return (T*)address; } };
 struct StandInReference { void* address; template <class T> operator T&() const { return *(T*)address; } };
-extern "C" __attribute__((visibility("hidden"))) char __ehdr_start, _end;
-extern "C" { void* stand_in_image[2] = {&__ehdr_start, &_end}; }
 """
 
 
@@ -119,18 +69,16 @@ def compile_shader(source, version=METAL_3_1, fast_math=False):
     binary, signatures = path.with_suffix(".so"), path.with_suffix(".json")
     if not signatures.exists():
         found = parse(source, version)
-        text = "\n".join([as_cxx(source), _GLUE, *itertools.starmap(_entry, found.items())])
-        hooks = ["-fsanitize-coverage=func,trace-loads,trace-stores", "-fno-sanitize-link-runtime"]
+        text = "\n".join([as_cxx(source), _GLUE, fibres.IMAGE, *itertools.starmap(_entry, found.items())])
         math = "-ffast-math" if fast_math else "-fno-math-errno"
-        _build(binary, text, [*shim_flags(version), "-O1", "-nostdlib", math, *hooks])
-        _publish(signatures, lambda output: output.write_text(json.dumps(found)))
+        fibres.build(binary, text, [*shim_flags(version), "-O1", "-nostdlib", math, *fibres.HOOKS])
+        fibres.publish(signatures, lambda output: output.write_text(json.dumps(found)))
     return Library(binary, json.loads(signatures.read_text()))
 
 
 class Library:
     def __init__(self, binary, signatures):
-        _runtime()
-        self._binary = ctypes.CDLL(str(binary))
+        self._binary = fibres.Binary(binary)
         self._signatures = signatures
 
     def __dir__(self):
@@ -148,10 +96,8 @@ class Kernel:
 
     def __init__(self, binary, name, arguments):
         self._name = name
-        self._entry = ctypes.cast(getattr(binary, f"run_{name}"), ctypes.c_void_p)
+        self._binary = binary
         self._buffers = {argument.index: argument for argument in arguments if argument.role == "buffer"}
-        begin, end = (ctypes.c_uint64 * 2).in_dll(binary, "stand_in_image")
-        self._image = (begin, end - begin, True)  # holds the threadgroup memory and the constants
 
     def __call__(self, *values, threads=None, group_size=None):
         """In one dimension, and without arg_casts: we use no more."""
@@ -165,7 +111,7 @@ class Kernel:
         if not 0 < group_size <= MOST_THREADS_IN_A_GROUP:
             raise BindingError(f"{self._name} cannot run in groups of {group_size}")
 
-        held, addresses, regions = [], array("Q", [0] * MOST_BUFFERS), array("Q")
+        held, addresses, regions = [], array("Q", [0] * MOST_BUFFERS), []
         for index, value in enumerate(values):
             argument = self._buffers[index]
             if isinstance(value, torch.Tensor):
@@ -174,13 +120,8 @@ class Kernel:
                 held.append(_pack(argument, value))
                 address, size = held[-1].buffer_info()[0], len(held[-1]) * held[-1].itemsize
             addresses[index] = address
-            regions.extend((address, size, argument.is_writable))
-        regions.extend(self._image)
-        tables = (addresses.buffer_info()[0], regions.buffer_info()[0], len(regions) // 3)
-        # An order without a short period, so that each kernel of a step meets both directions.
-        backwards = next(_dispatches).bit_count() % 2
-        if fault := _runtime()(self._entry, *tables, threads, group_size, backwards):
-            raise KernelFault(f"{self._name}: {fault.decode()}")
+            regions.append((address, size, argument.is_writable))
+        self._binary.run(self._name, addresses.buffer_info()[0], regions, threads, group_size)
 
 
 def _bind_tensor(argument, tensor):

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from metal.stand_in import BindingError, KernelFault, compile_shader, mutating, needs_stand_in
+from metal.stand_in import BindingError, compile_shader, mutating, needs_stand_in
 from support.cases import CASE
 from support.checking import Checked, make_params
+from support.fibres import KernelFault
 
 from opforge.op_builder import LoadError
 from opforge.ops.runtime.mps import backend as metal_backend

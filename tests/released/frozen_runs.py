@@ -203,7 +203,8 @@ def each_option(mode, inputs, backend):
 
 def many_chunks(inputs, backend):
     """More chunks than a GPU's block has threads, so that each thread adds up several partial sums."""
-    groups = [_group(inputs, STORAGES["fp64"], {"weight": (600, 1001)})]
+    # torch's sqrt on the CPU can misround a root that lies close to a tie. At this size, no norm does.
+    groups = [_group(inputs, STORAGES["fp64"], {"weight": (600, 1005)})]
     return {"fp64": _scaled_and_clipped("lamb", inputs, backend, groups)}
 
 

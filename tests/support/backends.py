@@ -1,10 +1,12 @@
 """The backends that the shared tests run on."""
 
 import contextlib
+import importlib.util
 from dataclasses import dataclass
 
 import pytest
 import torch
+from cuda_stand_in import routing
 from metal import stand_in
 
 from opforge.ops import caffe2
@@ -23,14 +25,17 @@ class Backend:
 
     @property
     def is_stand_in(self):
-        """Metal's launch code and shader text, run on CPU tensors."""
-        return (self.name, self.device) == ("mps", "cpu")
+        """A GPU's launch code and kernel text, run on CPU tensors."""
+        return self.name in ("cuda", "mps") and self.device == "cpu"
 
     @contextlib.contextmanager
-    def active(self):
+    def active(self, **stand_in_options):
+        """The CUDA stand-in takes the options of `routing.route_cpu_tensors`."""
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("OPFORGE_FALLBACK", "always" if self.name == "foreach" else "never")
-            stand_in.route_cpu_tensors(patch, to_metal=self.is_stand_in)
+            stand_in.route_cpu_tensors(patch, to_metal=self.is_stand_in and self.name == "mps")
+            if self == CUDA_STAND_IN:
+                routing.route_cpu_tensors(patch, **stand_in_options)
             caffe2._load.cache_clear()  # it would remember the stand-in, or the real CPU backend
             yield
 
@@ -42,6 +47,7 @@ class Backend:
         assert optimizer.backends == {self.name}
 
 
+CUDA_STAND_IN = Backend("cuda_stand_in", "cuda", "cpu")
 BACKENDS = [Backend("cpu", "cpu", "cpu"), Backend("foreach", "foreach", "cpu")]
 if torch.cuda.is_available():
     BACKENDS += [Backend("cuda", "cuda", "cuda"), Backend("gpu_foreach", "foreach", "cuda")]
@@ -49,5 +55,9 @@ elif torch.backends.mps.is_available():
     BACKENDS += [Backend("mps", "mps", "mps", METAL_DTYPES), Backend("mps_foreach", "foreach", "mps", METAL_DTYPES)]
 elif stand_in.is_available():
     BACKENDS += [Backend("metal_stand_in", "mps", "cpu", METAL_DTYPES)]
+    BACKENDS += [CUDA_STAND_IN] if importlib.util.find_spec("cuda") else []
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+needs_cuda_stand_in = pytest.mark.skipif(
+    CUDA_STAND_IN not in BACKENDS, reason="needs Linux, clang++, libclang, cuda-bindings and no GPU"
+)

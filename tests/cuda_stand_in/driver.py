@@ -1,0 +1,84 @@
+"""The functions of `cuda.bindings.driver` that opforge calls. A cubin is a library from compiler.py."""
+
+import ctypes
+import functools
+import hashlib
+import threading
+
+from support import fibres
+
+from . import memory
+
+R525, R530, R580 = 12000, 12010, 13000
+"""What cuDriverGetVersion says on these drivers."""
+_PRIMARY_CONTEXT = 1
+
+
+@functools.cache
+def _open(image):
+    path = fibres.folder_for() / f"{hashlib.sha256(image).hexdigest()[:24]}.so"
+    if not path.exists():
+        fibres.publish(path, lambda output: output.write_bytes(image))
+    return fibres.Binary(path)
+
+
+def _in_a_context(function):
+    @functools.wraps(function)
+    def checked(driver, *arguments):
+        if driver.contexts[-1:] != [_PRIMARY_CONTEXT]:
+            return driver.CUresult.CUDA_ERROR_INVALID_CONTEXT, None
+        return function(driver, *arguments)
+
+    return checked
+
+
+class Driver(threading.local):
+    """Each thread starts without a context. A launch has finished when it returns."""
+
+    def __init__(self, results, version=R580):
+        self.CUresult, self._success = results, results.CUDA_SUCCESS
+        self._version = version
+        self.contexts = []
+
+    def cuDriverGetVersion(self):
+        return self._success, self._version
+
+    def cuDeviceGet(self, index):
+        return self._success, 0
+
+    def cuDevicePrimaryCtxRetain(self, device):
+        return self._success, _PRIMARY_CONTEXT
+
+    def cuCtxGetCurrent(self):
+        return self._success, self.contexts[-1] if self.contexts else 0
+
+    def cuCtxPushCurrent(self, context):
+        self.contexts.append(context)
+        return (self._success,)
+
+    def cuCtxPopCurrent(self):
+        return self._success, self.contexts.pop()
+
+    @_in_a_context
+    def cuModuleLoadData(self, image):
+        return self._success, _open(image)
+
+    @_in_a_context
+    def cuModuleGetFunction(self, module, name):
+        name = name.decode()
+        if not hasattr(module.symbols, f"run_{name}"):
+            return self.CUresult.CUDA_ERROR_NOT_FOUND, None
+        return self._success, (module, name, ctypes.c_long.in_dll(module.symbols, f"bytes_of_{name}").value)
+
+    @_in_a_context
+    def cuLaunchKernel(self, function, *launch):
+        module, name, argument_bytes = function
+        blocks, grid_y, grid_z, threads, block_y, block_z, shared_bytes, _stream, arguments, extra = launch
+        assert (grid_y, grid_z, block_y, block_z) == (1, 1, 1, 1), "the stand-in has one dimension"
+        assert not shared_bytes and not extra, "the stand-in has neither dynamic shared memory nor packed arguments"
+        if not (0 < blocks < 2**31 and 0 < threads <= fibres.MOST_THREADS_IN_A_GROUP) or argument_bytes > 32764:
+            return (self.CUresult.CUDA_ERROR_INVALID_VALUE,)
+        if argument_bytes > 4096 and self._version < R530:
+            return (self.CUresult.CUDA_ERROR_NOT_SUPPORTED,)
+        module.run(name, arguments, memory.regions(), blocks * threads, threads)
+        return (self._success,)

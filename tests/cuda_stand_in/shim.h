@@ -1,0 +1,109 @@
+// As much of CUDA as our kernels use, in one dimension, on top of support/fibres.cpp.
+// Like NVRTC, it offers no standard library.
+#pragma once
+
+// Inlined into its caller, a kernel would lose the hooks on its loads and stores.
+#define __global__ __attribute__((annotate("kernel"), noinline, visibility("hidden")))
+#define __device__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __shared__ static
+
+extern "C" {
+__attribute__((const)) unsigned stand_in_position(unsigned which);
+unsigned stand_in_vote(bool vote, unsigned site);
+unsigned long stand_in_exchange(unsigned mask, unsigned source, unsigned long value);
+unsigned short stand_in_narrow(float value);
+float stand_in_widen(unsigned short bits);
+}
+
+struct StandInIndex {
+    unsigned x;
+};
+#define threadIdx (StandInIndex{stand_in_position(1)})
+#define blockIdx (StandInIndex{stand_in_position(2)})
+#define blockDim (StandInIndex{stand_in_position(3)})
+
+// Vectors and not structs: a struct is copied with memcpy, whose alignment and bounds nothing checks.
+typedef unsigned uint2 __attribute__((ext_vector_type(2)));
+typedef unsigned uint4 __attribute__((ext_vector_type(4)));
+typedef float float2 __attribute__((ext_vector_type(2)));
+typedef float float4 __attribute__((ext_vector_type(4)));
+typedef double double2 __attribute__((ext_vector_type(2)));
+
+template <class T> static inline T __ldg(const T* from) { return *from; }
+template <class T> static inline void __stwb(T* to, T value) { *to = value; }
+#define __isGlobal(address) true
+
+// Barriers and shuffles.
+
+static inline void __syncthreads(unsigned site = __builtin_LINE()) { stand_in_vote(false, site); }
+static inline int __syncthreads_or(int vote, unsigned site = __builtin_LINE()) { return stand_in_vote(vote, site) != 0; }
+static inline void __syncwarp(unsigned mask = ~0u) { stand_in_exchange(mask, 0, 0); }
+
+template <class T> static inline T __shfl_sync(unsigned mask, T value, int lane) {
+    static_assert(sizeof(T) == 4 || sizeof(T) == 8, "a shuffle moves one or two registers");
+    unsigned long bits = 0;
+    __builtin_memcpy(&bits, &value, sizeof(T));
+    bits = stand_in_exchange(mask, unsigned(lane) % 32, bits);
+    __builtin_memcpy(&value, &bits, sizeof(T));
+    return value;
+}
+
+template <class T> static inline T __shfl_down_sync(unsigned mask, T value, unsigned distance) {
+    const unsigned lane = threadIdx.x % 32;
+    return __shfl_sync(mask, value, lane + distance < 32 ? lane + distance : lane);
+}
+
+template <class T> static inline T __shfl_xor_sync(unsigned mask, T value, int flipped) {
+    return __shfl_sync(mask, value, threadIdx.x ^ flipped);
+}
+
+// Numbers. The functions from exp on are the C library's, whose last bit may differ from a GPU's.
+
+#define STAND_IN_CAST(name, To, From) \
+    static inline To name(From value) { return __builtin_bit_cast(To, value); }
+STAND_IN_CAST(__float_as_uint, unsigned, float)
+STAND_IN_CAST(__uint_as_float, float, unsigned)
+STAND_IN_CAST(__float_as_int, int, float)
+STAND_IN_CAST(__int_as_float, float, int)
+STAND_IN_CAST(__double_as_longlong, long long, double)
+STAND_IN_CAST(__longlong_as_double, double, long long)
+
+#define STAND_IN_UNARY(name)                                              \
+    static inline float name##f(float x) { return __builtin_##name##f(x); } \
+    static inline float name(float x) { return __builtin_##name##f(x); }    \
+    static inline double name(double x) { return __builtin_##name(x); }
+#define STAND_IN_BINARY(name)                                                         \
+    static inline float name##f(float x, float y) { return __builtin_##name##f(x, y); } \
+    static inline float name(float x, float y) { return __builtin_##name##f(x, y); }    \
+    static inline double name(double x, double y) { return __builtin_##name(x, y); }
+STAND_IN_UNARY(sqrt) STAND_IN_UNARY(fabs) STAND_IN_UNARY(rint) STAND_IN_UNARY(floor)
+STAND_IN_BINARY(fmin) STAND_IN_BINARY(fmax) STAND_IN_BINARY(copysign)
+STAND_IN_UNARY(exp) STAND_IN_UNARY(log) STAND_IN_UNARY(tanh) STAND_IN_BINARY(atan2) STAND_IN_BINARY(pow)
+
+// Each PTX instruction, under the name that compiler.py gives it. A NaN narrows to 0x7fff.
+
+static inline float ptx_cvt_f32_f16(unsigned short bits) { return stand_in_widen(bits); }
+static inline unsigned short ptx_cvt_rn_f16_f32(float value) { return value != value ? 0x7fff : stand_in_narrow(value); }
+
+#if __CUDA_ARCH__ >= 800
+static inline unsigned short ptx_cvt_rn_bf16_f32(float value) {
+    const unsigned kept = __float_as_uint(value) >> 16, dropped = __float_as_uint(value) & 0xffff;
+    return value != value ? 0x7fff : kept + (dropped > 0x8000 || (dropped == 0x8000 && kept % 2));
+}
+#endif
+
+// Calls a kernel with the arguments that cuLaunchKernel was pointed to, which need not be aligned.
+
+template <class T>
+__attribute__((no_sanitize("coverage", "alignment"))) static inline T stand_in_read(const void* from) {
+    struct __attribute__((packed)) Unaligned { T value; };
+    return static_cast<const Unaligned*>(from)->value;
+}
+
+template <class... T>
+__attribute__((no_sanitize("coverage"))) static inline void stand_in_call(void (*kernel)(T...), void** arguments) {
+    kernel(stand_in_read<T>(*arguments++)...);  // clang evaluates arguments from left to right
+}
