@@ -1,11 +1,12 @@
 """Op builders: compile on first `load()`, cache on disk. Imports without torch."""
 
 from .builder import OpBuilder
+from .cpp_rule import Rule
 from .errors import BuildError, CompileError, FallbackWarning, IncompatibleError, LoadError
 from .extension.builders import CPUOpBuilder, CUDAOpBuilder
 from .kernels import CPUKernelBuilder, CUDAKernelBuilder
 from .metal import MetalOpBuilder, MPSOpBuilder
-from .optimizer_builder import OptimizerBuilder
+from .optimizer_builder import OptimizerBuilder, Shape
 from .optimizers import (
     CPUAdagradBuilder,
     CPUAdamBuilder,
@@ -18,7 +19,6 @@ from .optimizers import (
     FusedSGDBuilder,
     SparseAdamBuilder,
 )
-from .variants import Rule, Shape
 
 __all__ = [
     "BuildError",

@@ -102,9 +102,9 @@ class OpBuilder(ExtensionMembers):
     def _has_fallback(self) -> bool:
         return type(self).fallback is not OpBuilder.fallback
 
-    def _unit_to_prebuild(self, toolchain: Toolchain, target: str) -> Unit | None:
+    def _units_to_prebuild(self, toolchain: Toolchain, target: str) -> list[Unit]:
         """What to compile ahead of time without torch, if this toolchain serves the op."""
-        return None
+        return []
 
     def _require_own_consent(self) -> None:
         """Raises if an override of is_compatible() refuses. Call it only before a build: many start processes."""

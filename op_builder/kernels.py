@@ -39,8 +39,8 @@ class _KernelBuilder(OpBuilder):
         unit.toolchain.probe()
         return "buildable"
 
-    def _unit_to_prebuild(self, toolchain: Toolchain, target: str) -> Unit | None:
-        return self._unit(toolchain, target) if toolchain.BACKEND == self._BACKEND else None
+    def _units_to_prebuild(self, toolchain: Toolchain, target: str) -> list[Unit]:
+        return [self._unit(toolchain, target)] if toolchain.BACKEND == self._BACKEND else []
 
     def _source(self) -> DescribedSource:
         folders = self._paths("include_paths")

@@ -1,32 +1,80 @@
 """Builds a rule into fused multi-tensor kernels."""
 
 import functools
-import importlib
 import pkgutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
+from ..rules import TracedRule
+from ..rules.formats import HALF_TYPES, Precision, Variant, choose_variant
+from ..rules.program import Program
+from . import codegen
 from .builder import OpBuilder, Readiness
-from .sources import CSRC, inline_includes
+from .cpp_rule import CppProgram, Rule
 from .toolchains.base import Toolchain, Unit
-from .variants import PLAIN_STORAGE, PREBUILT_STORAGE, Rule, Shape, Variant, combine
 
-DRIVERS = {"cpu": "cpu/driver.h", "cuda": "cuda/driver.cuh", "mps": "mps/driver.metal"}
-CHUNK_ELEMENTS = {"cpu": 16384, "cuda": 2048}
-"""The unit of parallel work and of partial sums: a thread's turn on the CPU, a block on a GPU."""
+PLAIN_PRECISIONS = (
+    Precision("float32", "float32", "float32"),
+    Precision("bfloat16", "bfloat16", "bfloat16"),
+    Precision("float16", "float16", "float32"),
+)
+"""What `load()` builds."""
+
+PREBUILT_PRECISIONS = (
+    *PLAIN_PRECISIONS,
+    Precision("float64", "float64", "float64"),
+    Precision("float16", "float16", "float16"),
+    Precision("bfloat16", "bfloat16", "float32"),
+    Precision("bfloat16", "bfloat16", "bfloat16", stochastic=True),
+    Precision("float16", "float16", "float32", stochastic=True),
+    *(
+        Precision(half, grad, "float32", master=True, stochastic=stochastic)
+        for half in HALF_TYPES
+        for grad in (half, "float32")
+        for stochastic in (False, True)
+    ),
+)
+"""What a prebuilt wheel and `opforge build` hold."""
+
+
+class Shape(NamedTuple):
+    """How many state tensors an optimizer keeps, whether its gradients name rows, and whether its last is by row."""
+
+    slots: int
+    rows: bool = False
+    row_state: bool = False
+
+
+class _Pinned:
+    """The subclass that builds for one backend. As an attribute of its base it has a name that pickle can find."""
+
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
+
+    def __get__(self, _: object, builder: type["OptimizerBuilder"]) -> type["OptimizerBuilder"]:
+        return _pinned(builder, self._backend)
+
+
+@functools.cache
+def _pinned(builder: type["OptimizerBuilder"], backend: str) -> type["OptimizerBuilder"]:
+    names = {"__module__": builder.__module__, "__qualname__": f"{builder.__qualname__}._on_{backend}"}
+    return type(builder.__name__, (builder,), {"BACKEND": backend, **names})
 
 
 class OptimizerBuilder(OpBuilder):
-    """Declares a fused optimizer op. Subclasses set NAME, RULE and SHAPES."""
+    """Declares a fused optimizer op. Subclasses set NAME and RULE, and for a rule in C++ also SHAPES."""
 
-    RULE: ClassVar[Rule]
-    SHAPES: ClassVar[tuple[Shape, ...]]
-    """The state shapes that `load()` builds; others are built when a step first meets them."""
+    RULE: ClassVar[Rule | TracedRule]
+    SHAPES: ClassVar[tuple[Shape, ...] | None] = None
+    """The state shapes that `load()` builds, by default a traced rule's own. A step builds any other it meets."""
     MORE_PREBUILT_SHAPES: ClassVar[tuple[Shape, ...]] = ()
-    FUNCTIONS: ClassVar[str] = "opforge.ops.runtime.functions.base.Functions"
+    FUNCTIONS: ClassVar[str] = "opforge.ops.compat.functions.Functions"
+    """What `load()` returns. It needs torch and this package must not, so it is named and not imported."""
     BACKEND: ClassVar[str | None] = None
     """Where `load()` builds at once; None follows the accelerator. The functions follow their tensors."""
+
+    _on_cpu, _on_cuda, _on_mps = _Pinned("cpu"), _Pinned("cuda"), _Pinned("mps")
 
     @classmethod
     def for_backend(cls, backend: str) -> type[Self]:
@@ -36,30 +84,59 @@ class OptimizerBuilder(OpBuilder):
         return self.FUNCTIONS
 
     def sources(self) -> list[Path]:
-        return [self.header()]
+        return [self.resolve_path(self.RULE.header, "RULE")] if isinstance(self.RULE, Rule) else []
 
-    def header(self) -> Path:
-        return self.resolve_path(self.RULE.header, "RULE")
+    def shapes(self, prebuilt: bool = False) -> tuple[Shape, ...]:
+        own = self.SHAPES
+        if own is None:
+            own = (Shape(len(self.RULE.slot_names({}))),) if isinstance(self.RULE, TracedRule) else ()
+        return (*own, *self.MORE_PREBUILT_SHAPES) if prebuilt else tuple(own)
 
-    def plain_variants(self) -> tuple[Variant, ...]:
-        return combine(PLAIN_STORAGE, self.SHAPES)
+    def program(self, slots: int, row_state: bool = False) -> Program:
+        if (traced := self._traced_rule(row_state)) is not None:
+            return traced.program({}, slots)
+        if (slots, row_state) not in self._cpp_programs:
+            rule = cast("Rule", self.RULE)
+            program = CppProgram(rule, self.sources()[0], self._paths("include_paths"), slots, row_state)
+            self._cpp_programs[slots, row_state] = program
+        return self._cpp_programs[slots, row_state]
 
-    def prebuilt_variants(self) -> tuple[Variant, ...]:
-        return combine(PREBUILT_STORAGE, self.SHAPES + self.MORE_PREBUILT_SHAPES)
+    def bind(
+        self, hyperparameters: Mapping[str, float], weight_decay: float, slots: int, row_state: bool = False
+    ) -> tuple[Program, tuple[float, ...]]:
+        """The program and its numbers. Switches become numbers too, so that one kernel serves every mode."""
+        values = {name: float(value) for name, value in hyperparameters.items()}
+        if (traced := self._traced_rule(row_state)) is not None:
+            return traced.bind(values | {"weight_decay": weight_decay}, slots)
+        if set(values) != set(self.RULE.hyperparameters):
+            raise ValueError(
+                f"the rule {self.RULE.name} reads {self.RULE.hyperparameters}, but was given {tuple(values)}"
+            )
+        return self.program(slots, row_state), (weight_decay, *map(values.__getitem__, self.RULE.hyperparameters))
 
-    def source(self, backend: str, variants: Iterable[Variant]) -> str:
-        """The whole text that a compiler sees."""
-        return "\n".join([self._prelude(backend), *(variant.declaration() for variant in variants), ""])
+    def programs(self, prebuilt: bool = False) -> list[Program]:
+        return list(dict.fromkeys(self.program(shape.slots, shape.row_state) for shape in self.shapes(prebuilt)))
 
-    def unit(self, variants: Iterable[Variant], toolchain: Toolchain, target: str | None = None) -> Unit:
+    def standing_variants(self, program: Program, prebuilt: bool = False) -> tuple[Variant, ...]:
+        """Those of a program that `load()` builds together, or a prebuild; none for a program that is not in SHAPES."""
+        shapes = [shape for shape in self.shapes(prebuilt) if shape.slots == len(program.slots)]
+        variants = (
+            choose_variant(program, precision, shape.rows)
+            for shape in shapes
+            if self.program(shape.slots, shape.row_state) is program
+            for precision in (PREBUILT_PRECISIONS if prebuilt else PLAIN_PRECISIONS)
+        )
+        return tuple(dict.fromkeys(variants))
+
+    def unit(
+        self, program: Program, variants: Iterable[Variant], toolchain: Toolchain, target: str | None = None
+    ) -> Unit:
         # Named after the op that declares the rule, so that cpu_adam shares fused_adam's binaries.
         owner = next(cls for cls in type(self).__mro__ if "RULE" in vars(cls))
-        return Unit(getattr(owner, "NAME", self.name), self.source(toolchain.BACKEND, variants), toolchain, target)
-
-    def units(self, toolchain: Toolchain) -> Iterator[tuple[tuple[Variant, ...], Unit]]:
-        """The two standing units, larger first, each with the variants that it holds."""
-        for variants in (self.prebuilt_variants(), self.plain_variants()):
-            yield variants, self.unit(variants, toolchain)
+        text = codegen.source(program, variants, toolchain.BACKEND)
+        return Unit(
+            getattr(owner, "NAME", self.name), text, toolchain, target, users_code=isinstance(program, CppProgram)
+        )
 
     def load(self, verbose: bool = False) -> Any:
         return self._load_native(verbose)  # the functions fall back by themselves, for each device
@@ -71,8 +148,11 @@ class OptimizerBuilder(OpBuilder):
     def builder(self) -> Any:
         raise TypeError(f"{self.name} is not a torch extension. Build it ahead of time with `opforge build`.")
 
+    def _traced_rule(self, row_state: bool) -> TracedRule | None:
+        return self.RULE if isinstance(self.RULE, TracedRule) else None
+
     def _readiness(self) -> Readiness:
-        return cast("Readiness", self._runtime().readiness(self))
+        return cast("Readiness", pkgutil.resolve_name(OptimizerBuilder.FUNCTIONS).readiness(self))
 
     def _load_native(self, verbose: bool) -> Any:
         return pkgutil.resolve_name(self.absolute_name())(self, verbose)
@@ -81,40 +161,12 @@ class OptimizerBuilder(OpBuilder):
         """Builders of one rule share their kernels, so none of them can veto a build."""
 
     def _has_fallback(self) -> bool:
-        return self.RULE.fallback is not None
+        return isinstance(self.RULE, TracedRule) or self.RULE.fallback is not None
 
-    def _unit_to_prebuild(self, toolchain: Toolchain, target: str) -> Unit | None:
-        if self.BACKEND not in (None, toolchain.BACKEND):
-            return None
-        return self.unit(self.prebuilt_variants(), toolchain, target)
-
-    @staticmethod
-    def _runtime() -> Any:
-        # By name, because this package must import without torch.
-        return importlib.import_module("opforge.ops.runtime.kernels")
+    def _units_to_prebuild(self, toolchain: Toolchain, target: str) -> list[Unit]:
+        programs = self.programs(prebuilt=True) if self.BACKEND in (None, toolchain.BACKEND) else []
+        return [self.unit(each, self.standing_variants(each, prebuilt=True), toolchain, target) for each in programs]
 
     @functools.cached_property
-    def _preludes(self) -> dict[str, str]:
+    def _cpp_programs(self) -> dict[tuple[int, bool], Program]:
         return {}
-
-    def _prelude(self, backend: str) -> str:
-        if backend not in self._preludes:
-            driver = CSRC / DRIVERS[backend]
-            self._preludes[backend] = "\n".join(
-                [
-                    f"#define OPFORGE_RULE {self.RULE.name}",
-                    f"#define OPFORGE_HYPERPARAMETERS {', '.join(self.RULE.fields)}",
-                    f"#define OPFORGE_NEEDS_NORMS {int(self.RULE.needs_norms)}",
-                    f"#define OPFORGE_CHUNK {CHUNK_ELEMENTS.get(backend, 0)}",
-                    inline_includes(driver.with_stem("number")),
-                    inline_includes(CSRC / "common/rule.h"),
-                    inline_includes(self.header(), [*self._paths("include_paths"), CSRC]),
-                    inline_includes(driver),
-                ]
-            )
-        return self._preludes[backend]
-
-
-@functools.cache
-def _pinned(builder: type[OptimizerBuilder], backend: str) -> type[OptimizerBuilder]:
-    return type(builder.__name__, (builder,), {"BACKEND": backend, "__module__": builder.__module__})

@@ -1,20 +1,14 @@
 """The builders of our own optimizers."""
 
-from .optimizer_builder import OptimizerBuilder
-from .sources import CSRC
-from .variants import Rule, Shape
+from ..rules import TracedRule, adam, layerwise, simple
+from .optimizer_builder import OptimizerBuilder, Shape
 
-_FUNCTIONS = "opforge.ops.runtime.functions"
-
-
-def _rule(name: str, *hyperparameters: str, needs_norms: bool = False) -> Rule:
-    header = CSRC / "rules" / f"{name.lower()}.h"
-    return Rule(header, name, hyperparameters, f"opforge.ops.runtime.fallback.rules:{name}", needs_norms)
+_FUNCTIONS = "opforge.ops.compat"
 
 
 class FusedAdamBuilder(OptimizerBuilder):
     NAME = "fused_adam"
-    RULE = _rule("Adam", "gain1", "gain2", "eps", "bias_correction", "corrects_eps", "decay_mode")
+    RULE = adam.adam
     SHAPES = (Shape(2),)
     MORE_PREBUILT_SHAPES = (Shape(3),)
     FUNCTIONS = f"{_FUNCTIONS}.deepspeed.FusedAdamFunctions"
@@ -28,32 +22,31 @@ class CPUAdamBuilder(FusedAdamBuilder):
 
 class SparseAdamBuilder(OptimizerBuilder):
     NAME = "sparse_adam"
-    RULE = FusedAdamBuilder.RULE
+    RULE = adam.adam
     SHAPES = (Shape(2, rows=True),)
     MORE_PREBUILT_SHAPES = (Shape(2), Shape(2, rows=True, row_state=True))
     FUNCTIONS = f"{_FUNCTIONS}.caffe2.Caffe2Functions"
 
+    def _traced_rule(self, row_state: bool) -> TracedRule | None:
+        return adam.row_wise_adam if row_state else super()._traced_rule(row_state)
+
 
 class FusedLARSBuilder(OptimizerBuilder):
     NAME = "fused_lars"
-    RULE = _rule("Lars", "momentum", "lars_coeff", "eps", "adapts", needs_norms=True)
+    RULE = layerwise.lars
     SHAPES = (Shape(1),)
 
 
 class FusedLambBuilder(OptimizerBuilder):
     NAME = "fused_lamb"
-    RULE = _rule(
-        "Lamb",
-        *("gain1", "gain2", "eps", "eps_inside_sqrt", "bias_correction", "min_coeff", "max_coeff", "apex"),
-        needs_norms=True,
-    )
+    RULE = layerwise.lamb
     SHAPES = (Shape(2),)
     FUNCTIONS = f"{_FUNCTIONS}.deepspeed.FusedLambFunctions"
 
 
 class FusedLionBuilder(OptimizerBuilder):
     NAME = "fused_lion"
-    RULE = _rule("Lion", "gain1", "gain2")
+    RULE = simple.lion
     SHAPES = (Shape(1),)
     FUNCTIONS = f"{_FUNCTIONS}.deepspeed.FusedLionFunctions"
 
@@ -66,7 +59,7 @@ class CPULionBuilder(FusedLionBuilder):
 
 class FusedAdagradBuilder(OptimizerBuilder):
     NAME = "fused_adagrad"
-    RULE = _rule("Adagrad", "lr_decay", "eps")
+    RULE = simple.adagrad
     SHAPES = (Shape(1),)
 
 
@@ -78,5 +71,5 @@ class CPUAdagradBuilder(FusedAdagradBuilder):
 
 class FusedSGDBuilder(OptimizerBuilder):
     NAME = "fused_sgd"
-    RULE = _rule("Sgd", "momentum", "dampening", "nesterov")
+    RULE = simple.sgd
     SHAPES = (Shape(0), Shape(1))

@@ -32,7 +32,7 @@ def units_of(builder: OpBuilder, isas: Sequence[str], gpu_targets: Sequence[str]
     for target in gpu_targets:
         nvrtc = NvrtcToolchain(architectures.capability_of(target))
         places.append((nvrtc, nvrtc.stand_in_for(target)))
-    return [unit for place in places if (unit := builder._unit_to_prebuild(*place))]
+    return [unit for place in places for unit in builder._units_to_prebuild(*place)]
 
 
 def distinct(units: Iterable[Unit]) -> list[Unit]:

@@ -3,9 +3,22 @@
 Modules that must import without torch import this one inside their functions.
 """
 
-from typing import Any
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+
+disable_dynamo = _disable_dynamo
+"""Unlike torch.compiler.disable, it does not import the compiler until the function is called."""
+
+EXTENSION_FILE = torch._C.__file__
+"""It depends on every library that torch has loaded, OpenMP's among them."""
+
+copy_each: Callable[[Sequence[Tensor], Sequence[Tensor]], object] = torch._foreach_copy_  # type: ignore[assignment]
+add_to_each: Callable[[Sequence[Tensor], Sequence[int]], object] = torch._foreach_add_  # type: ignore[assignment]
 
 
 def current_cuda_stream(device_index: int) -> int:
@@ -36,3 +49,63 @@ def load_state_dict_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], 
     """Those that run before a load and those that run after it, each in order."""
     before, after = optimizer._optimizer_load_state_dict_pre_hooks, optimizer._optimizer_load_state_dict_post_hooks
     return list(before.values()), list(after.values())
+
+
+def local_shard(dtensor: Any) -> Any:
+    """Unlike to_local(), the same object every time, and out of autograd's sight."""
+    shard = dtensor._local_tensor
+    # The result of a redistribution may still be in flight.
+    return shard.wait() if type(shard).__name__ == "AsyncCollectiveTensor" else shard
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a sparse tensor that need not be coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def is_symbolic_zero(tensor: Tensor) -> bool:
+    """Autograd makes such gradients, as behind sgn(). They have no memory."""
+    return tensor._is_zerotensor()
+
+
+def is_flattened_by_fsdp1(param: Tensor) -> bool:
+    return getattr(param, "_fsdp_flattened", False)
+
+
+class TensorPlaces(NamedTuple):
+    """Which 8-byte word of torch's records holds what."""
+
+    impl_word: int
+    """Of a Python tensor. The next three are of that TensorImpl, and the last is of its storage."""
+    storage_word: int
+    offset_word: int
+    keys_word: int
+    odd_keys: int
+    """Not a place, but the dispatch keys under which memory does not hold a tensor's values as they are."""
+    bytes_word: int
+
+
+def tensor_places() -> TensorPlaces | None:
+    """Looks for values that are known in two unlike tensors. None unless each stands at one place in both."""
+
+    def find(value: int, start: int, most_words: int) -> int:
+        return next(at for at in range(most_words) if ctypes.c_uint64.from_address(start + 8 * at).value == value)
+
+    def places_in(probe: Tensor) -> TensorPlaces:
+        storage, keys = probe.untyped_storage(), torch._C.DispatchKey
+        odd_keys = 0
+        for key in (keys.Negative, keys.Conjugate, keys.ZeroTensor, keys.Python):
+            odd_keys |= torch._C.DispatchKeySet(key).raw_repr()
+        known = (storage._cdata, int(probe.storage_offset()), torch._C._dispatch_keys(probe).raw_repr())
+        storage_word, offset_word, keys_word = (find(value, probe._cdata, 26) for value in known)
+        bytes_word = find(storage.nbytes(), storage._cdata, 10)
+        return TensorPlaces(
+            find(probe._cdata, id(probe), 4), storage_word, offset_word, keys_word, odd_keys, bytes_word
+        )
+
+    first, second = torch.empty(1237, device="cpu")[311:], torch.empty(2741, device="cpu")[523:]._neg_view()
+    try:
+        places = places_in(first) if type(first) is Tensor else None
+        return places if places and places == places_in(second) else None
+    except StopIteration:
+        return None

@@ -10,7 +10,7 @@ from ..op_builder import CPUAdagradBuilder, FusedAdagradBuilder
 from .groups import Group
 from .optimizer import FusedOptimizer
 from .options import SharedOptions
-from .runtime.hyperparameters import number
+from .runtime.settings import number
 from .state import Parameter
 
 
@@ -22,8 +22,8 @@ class _AdagradBase(FusedOptimizer):
         number("initial_accumulator_value", group.get("initial_accumulator_value", 0))
         return {"lr_decay": number("lr_decay", group.get("lr_decay", 0)), "eps": number("eps", group["eps"])}
 
-    def _complete_state(self, parameter: Parameter, state: dict[str, Any]) -> None:
-        parameter.complete(state, {"sum": self.param_groups[parameter.group].get("initial_accumulator_value", 0)})
+    def _first_value(self, parameter: Parameter, name: str) -> Any:
+        return float(self.param_groups[parameter.group].get("initial_accumulator_value", 0))
 
     def _translate_checkpoint(self, live: Group, saved: Group, entries: list[dict[str, Any]]) -> None:
         for entry in entries:
@@ -65,7 +65,7 @@ class FusedAdagrad(_AdagradBase):
 
     def share_memory(self) -> None:
         """Creates the sums and moves them to shared memory, so that several processes can train with them."""
-        for parameter in self._parameters(self.param_groups, self._layouts(self.param_groups)):
+        for parameter in self._parameters(self.param_groups):
             if parameter.tensor.is_floating_point():
                 state = self.state[parameter.tensor]
                 self._complete_state(parameter, state)

@@ -8,11 +8,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..op_builder import CPUAdamBuilder, FusedAdamBuilder
+from ..rules.adam import DecayMode
+from . import hyperparameters
 from .groups import Group
 from .optimizer import FusedOptimizer
 from .options import SharedOptions
-from .runtime import hyperparameters
-from .runtime.hyperparameters import DecayMode, switch
+from .runtime.settings import switch
 from .sparse_adam import RowWiseSparseAdam, SparseAdam
 
 __all__ = [

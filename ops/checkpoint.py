@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from . import foreign, options
+from . import foreign, masters, options
 from .groups import Group
 from .runtime import sharding
-from .runtime.hyperparameters import number
+from .runtime.settings import number
 from .state import Parameter
 from .values import portable
 
@@ -30,14 +30,21 @@ _STEPPED_KEYS = {"step", "exp_avg", "exp_avg_sq", "momentum_buffer", "sum"}
 _KNOWN_KEYS = _STEPPED_KEYS | {"master", "max_exp_avg_sq"}
 
 
-def make_portable(checkpoint: dict[str, Any]) -> dict[str, Any]:
+def make_portable(optimizer: "FusedOptimizer", checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Converts what torch.load(weights_only=True) would refuse. The live groups and state stay as they are."""
     # A user's hook may have left out either part.
-    for index, group in enumerate(checkpoint.get("param_groups", ())):
+    state = checkpoint.get("state", {})
+    for index, (group, live) in enumerate(
+        zip(checkpoint.get("param_groups", ()), optimizer.param_groups, strict=False)
+    ):
         group |= {key: portable(f"{key!r} of group {index}", value) for key, value in group.items() if key != "params"}
-    for key, entry in checkpoint.get("state", {}).items():
+        rounding = masters.rounding_of(live)
+        for key, param in zip(group.get("params", ()), live["params"], strict=False):
+            if optimizer._roundings.get(param, rounding) != rounding and "master" in state.get(key, ()):
+                state[key] = state[key] | {masters.CHECKPOINT_KEY: optimizer._roundings[param]}
+    for key, entry in state.items():
         if isinstance(entry, dict) and not isinstance(entry.get("step"), Tensor | None):
-            checkpoint["state"][key] = entry | {"step": portable(f"the step count of parameter {key}", entry["step"])}
+            state[key] = entry | {"step": portable(f"the step count of parameter {key}", entry["step"])}
     return checkpoint
 
 
@@ -50,7 +57,13 @@ def load(optimizer: "FusedOptimizer", checkpoint: Mapping[str, Any]) -> None:
             checkpoint = replaced
     with torch.inference_mode(False):
         groups, state = _fit(optimizer, checkpoint)
-    optimizer.__setstate__({"state": defaultdict(dict, state), "param_groups": groups})
+    roundings = {
+        param: state[param].pop(masters.CHECKPOINT_KEY, masters.rounding_of(saved))
+        for group, saved in zip(groups, checkpoint["param_groups"], strict=True)
+        for param in group["params"]
+        if "master" in state.get(param, ())
+    }
+    optimizer.__setstate__({"state": defaultdict(dict, state), "param_groups": groups, "_roundings": roundings})
     for hook in post_hooks:
         hook(optimizer)
 
@@ -76,8 +89,13 @@ def _fit(optimizer: "FusedOptimizer", checkpoint: Mapping[str, Any]) -> tuple[li
         groups.append(_fit_group(optimizer, live, copy.deepcopy(saved), group_entries) | {"params": live["params"]})
         entries += group_entries
 
-    layouts = optimizer._layouts(groups)
-    names = {name for layout in layouts for name in layout.state_names}
+    # A checkpoint from elsewhere may hold fp32 moments for bf16 parameters without saying so.
+    for parameter, entry in zip(optimizer._parameters(groups), entries, strict=True):
+        if entry and parameter.layout.storage.state_dtype is None:
+            rounded = (name for name, each in parameter.expected.items() if each.dtype == torch.bfloat16)
+            if any(getattr(entry.get(name), "dtype", None) == torch.float32 for name in rounded):
+                groups[parameter.group]["fp32_optimizer_states"] = True
+    names = {name for group in groups for name in optimizer.state_names(group)}
     strays = [key for key, value in state.items() if isinstance(value, Mapping) and names & value.keys()]
     if strays and not any(entries):
         raise ValueError(
@@ -85,7 +103,7 @@ def _fit(optimizer: "FusedOptimizer", checkpoint: Mapping[str, Any]) -> tuple[li
             "Key the state by the ids in the groups' 'params'."
         )
     unknown: dict[str, str] = {}
-    for parameter, entry in zip(optimizer._parameters(groups, layouts), entries, strict=True):
+    for parameter, entry in zip(optimizer._parameters(groups), entries, strict=True):
         if entry:
             held = optimizer.state.get(parameter.tensor) or {}
             state[parameter.tensor] = _fit_state(parameter, entry, held)
@@ -117,15 +135,6 @@ def _fit_group(optimizer: "FusedOptimizer", live: Group, saved: Group, entries: 
     optimizer._translate_checkpoint(group, saved, entries)
     group |= saved
     options.normalize(group)
-
-    # A checkpoint from elsewhere may hold fp32 moments for bf16 parameters without saying so.
-    storage = options.read_storage(group)
-    if storage.state_dtype is None and any(
-        storage.state_dtype_for(param.dtype) == torch.bfloat16
-        and any(getattr(entry.get(name), "dtype", None) == torch.float32 for name in optimizer.state_names(group))
-        for param, entry in zip(live["params"], entries, strict=True)
-    ):
-        group["fp32_optimizer_states"] = True
     number("the checkpoint's lr", group["lr"], low=-math.inf)
     # A tensor lr stays one, on its device, so that steps can still be captured.
     if isinstance(live["lr"], Tensor):
@@ -141,7 +150,7 @@ def _fit_state(parameter: Parameter, entry: dict[str, Any], live: Mapping[str, A
             f"the checkpoint has no {missing[0]} for {label}, only {sorted(entry)}. "
             "Load it into the kind of optimizer that saved it."
         )
-    expected = parameter.expected_dtypes()
+    expected = parameter.expected
     # A momentum buffer may be left over from before momentum was turned off.
     if unkept := sorted(stepped - {"step", "momentum_buffer", *expected}):
         raise ValueError(
@@ -153,7 +162,7 @@ def _fit_state(parameter: Parameter, entry: dict[str, Any], live: Mapping[str, A
         state["step"] = parameter.new_step(entry["step"])
     for name in expected.keys() & entry.keys():
         saved = entry[name]
-        shape = parameter.tensor.shape[:1] if parameter.is_per_row(name) else parameter.tensor.shape
+        shape = expected[name].shape
         if not isinstance(saved, Tensor) or not saved.is_floating_point() or saved.layout != torch.strided:
             raise ValueError(f"the checkpoint's {name} for {label} is not a dense floating-point tensor")
         if saved.shape != shape:
@@ -161,7 +170,7 @@ def _fit_state(parameter: Parameter, entry: dict[str, Any], live: Mapping[str, A
                 f"the checkpoint's {name} for {label} has shape {tuple(saved.shape)}, but must have {tuple(shape)}. "
                 "Check that the model and the order of its parameters are those that were saved."
             )
-        if sharding.placement_of(saved) != sharding.placement_of(parameter.tensor):
+        if sharding.placement_of(saved) != expected[name].placement:
             # Redistributing it here would need every rank to load at once, or else hang.
             raise ValueError(
                 f"the checkpoint's {name} for {label} is not distributed as the parameter is. "
@@ -169,7 +178,7 @@ def _fit_state(parameter: Parameter, entry: dict[str, Any], live: Mapping[str, A
             )
         # Distributed checkpointing loads into the live tensors, which need no second copy.
         values, device = sharding.local(saved), sharding.local(parameter.tensor).device
-        fits = values.dtype == expected[name] and values.device == device
+        fits = values.dtype == expected[name].dtype and values.device == device
         if fits and _same_memory(values, sharding.local(live.get(name))):
             state[name] = saved
         else:

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ..rules.program import Program
 from .options import Storage
-from .runtime.hyperparameters import Settings, learning_rate
+from .runtime.settings import Settings, learning_rate
 from .values import is_immutable
 
 Group = dict[str, Any]
@@ -16,6 +17,8 @@ class Layout(NamedTuple):
     """What a launch plan assumes of a group."""
 
     state_names: tuple[str, ...]
+    programs: tuple[Program, Program]
+    """For scalars and vectors, and for parameters of more dimensions."""
     storage: Storage
     exempt_from_decay: frozenset[int]
     """Indices into the group's parameters."""
@@ -77,4 +80,4 @@ def _refresh(reading: _Reading, group: Group) -> _Reading | None:
     old = reading.settings
     if type(lr) is float and type(old.lr) is float and lr == old.lr:
         return reading
-    return _Reading(snapshot, reading.layout, Settings(learning_rate(lr), old.grad_multiplier, old.hyper))
+    return _Reading(snapshot, reading.layout, Settings(learning_rate(lr), old.grad_multiplier, old.numbers))

@@ -7,13 +7,15 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..op_builder import FusedLambBuilder
+from . import hyperparameters
 from .groups import Group
 from .optimizer import FusedOptimizer
 from .options import GroupOptions
-from .runtime import hyperparameters
-from .runtime.hyperparameters import switch
-from .runtime.launch import Launch
-from .runtime.plan import Request
+from .runtime.bucket import Request
+from .runtime.drivers.base import Launch
+from .runtime.settings import switch
+
+_APEX_MODES = {"use_nvlamb": False, "adam_w_mode": True, "grad_averaging": True}
 
 
 class FusedLamb(FusedOptimizer):
@@ -22,14 +24,16 @@ class FusedLamb(FusedOptimizer):
         "deepspeed"   u = m/(sqrt(v) + eps) + wd*p;  r is clamped;  p -= lr * (sqrt(c2)/c1) * r * u
         "apex"        u = (m/c1)/(sqrt(v/c2) + eps) + wd*p;  r = 1 where wd = 0;  p -= lr * r * u
 
-    `min_coeff`, `max_coeff` and `eps_inside_sqrt` belong to the first variant.
+    `min_coeff`, `max_coeff` and `eps_inside_sqrt` belong to the first variant. Three more switches are apex's:
+    `use_nvlamb=True` takes the ratio even where wd = 0, `adam_w_mode=False` adds wd*p to g in place of u, and
+    `grad_averaging=False` adds g to m without the factor 1 - b1.
 
     You et al., "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes" (2019).
     """
 
     BUILDER = FusedLambBuilder
     _PICKLED = (*FusedOptimizer._PICKLED, "_ratios", "_had_grad")
-    _ratios: Sequence[tuple[list[int], Tensor]] = ()
+    _ratios: Sequence[tuple[list[int], list[int], Tensor]] = ()
     _had_grad: Sequence[bool] = ()
 
     def __init__(
@@ -46,6 +50,9 @@ class FusedLamb(FusedOptimizer):
         min_coeff: float = 0.01,
         *,
         variant: str = "deepspeed",
+        use_nvlamb: bool = False,
+        adam_w_mode: bool = True,
+        grad_averaging: bool = True,
         amsgrad: bool = False,
         set_grad_none: bool = True,
         **shared: Unpack[GroupOptions],
@@ -62,6 +69,9 @@ class FusedLamb(FusedOptimizer):
         }
         defaults |= {"eps_inside_sqrt": eps_inside_sqrt, "weight_decay": weight_decay}
         defaults |= {"max_coeff": max_coeff, "min_coeff": min_coeff}
+        # They stay out of groups until they are used, so that default checkpoints keep their keys.
+        modes = {"use_nvlamb": use_nvlamb, "adam_w_mode": adam_w_mode, "grad_averaging": grad_averaging}
+        defaults |= {name: value for name, value in modes.items() if switch(name, value) != _APEX_MODES[name]}
         super().__init__(params, defaults, max_grad_norm=max_grad_norm, **shared)
 
     def state_names(self, group: Group) -> tuple[str, ...]:
@@ -75,13 +85,19 @@ class FusedLamb(FusedOptimizer):
         if apex and group["eps_inside_sqrt"]:
             raise ValueError("apex's LAMB has eps outside the root. Drop eps_inside_sqrt, or use variant='deepspeed'.")
         keys = ("betas", "eps", "eps_inside_sqrt", "bias_correction", "min_coeff", "max_coeff")
-        return hyperparameters.lamb(**{key: group[key] for key in keys}, apex=apex)
+        modes = {name: switch(name, group[name]) for name in _APEX_MODES if name in group}
+        return hyperparameters.lamb(**{key: group[key] for key in keys}, apex=apex) | modes
 
     def get_lamb_coeffs(self) -> list[float]:
-        """The last step's ratios, for the parameters that had a gradient. Syncs with the device."""
-        pairs = (pair for positions, ratios in self._ratios for pair in zip(positions, ratios.tolist(), strict=True))
-        return [ratio for position, ratio in sorted(pairs) if self._had_grad[position]]
+        """The ratios of the parameters that had a gradient at the last step, which a skipped step leaves as they were.
+
+        Syncs with the device.
+        """
+        by_position: dict[int, float] = {}
+        for positions, indices, ratios in self._ratios:
+            by_position |= dict(zip(positions, map(ratios.tolist().__getitem__, indices), strict=True))
+        return [ratio for position, ratio in sorted(by_position.items()) if self._had_grad[position]]
 
     def _after_step(self, request: Request, launches: Sequence[Launch]) -> None:
-        self._ratios = [(launch.positions, launch.ratios()) for launch in launches]
-        self._had_grad = [grad is not None for grad in request.grads]
+        ratios = [(each.positions, each.indices, each.ratios) for each in launches if each.ratios is not None]
+        self._ratios, self._had_grad = ratios, [grad is not None for grad in request.grads]

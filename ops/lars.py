@@ -11,7 +11,7 @@ from .checkpoint import count_unnumbered
 from .groups import Group
 from .optimizer import FusedOptimizer
 from .options import SharedOptions
-from .runtime.hyperparameters import number, switch
+from .runtime.settings import number, switch
 
 
 class FusedLARS(FusedOptimizer):

@@ -9,9 +9,10 @@ from torch.optim.optimizer import ParamsT
 from ..op_builder import CPULionBuilder, FusedLionBuilder
 from .checkpoint import count_unnumbered
 from .groups import Group
+from .hyperparameters import gains
 from .optimizer import FusedOptimizer
 from .options import SharedOptions
-from .runtime.hyperparameters import gains, switch
+from .runtime.settings import switch
 
 
 class _LionBase(FusedOptimizer):

@@ -1,45 +1,48 @@
 """The base of every fused optimizer."""
 
-from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from itertools import accumulate
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
 from operator import is_
 from typing import Any, ClassVar, Unpack, overload
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
 from .. import torch_private
 from ..op_builder import OptimizerBuilder
-from . import checkpoint, options, scaling
+from ..rules import TracedRule
+from ..rules.graph import Node
+from ..rules.program import Program
+from . import checkpoint, keywords, masters, options, scaling
+from .compat import zero
 from .groups import Group, GroupReader, Layout
 from .options import SharedOptions
-from .runtime import sharding, zero
-from .runtime.cuda import is_capturing
-from .runtime.fallback.batches import cut
-from .runtime.fallback.launch import GPU_BATCH_BYTES
-from .runtime.fallback.rounding import param_of_master
+from .runtime import sharding
+from .runtime import step as stepping
+from .runtime.bucket import Request
+from .runtime.capture import is_capturing
+from .runtime.drivers.base import Launch
+from .runtime.drivers.foreach.traced import first_value
 from .runtime.guard import GradientGuard
-from .runtime.hyperparameters import Settings, make_settings, number
-from .runtime.kernels import Kernels
-from .runtime.launch import Launch
-from .runtime.operands import FORMAT_OF, Operands, check_dtype, is_dense
-from .runtime.plan import Planner, Request
-from .runtime.rows import RowGradient
-from .runtime.step import run_update
-from .state import Parameter
+from .runtime.library import Library, Wanted
+from .runtime.operands import FORMAT_OF, Operands, check_dtype, check_tensor, is_dense
+from .runtime.plan import Planner
+from .runtime.rows import Rows
+from .runtime.settings import Settings, learning_rate, number
+from .state import Parameter, Parameters
 from .values import is_immutable
 
 
 class FusedOptimizer(torch.optim.Optimizer):
-    """Runs a builder's rule on every backend, with all the shared options.
+    """Runs a rule on every backend, with all the shared options.
 
-    A subclass sets `BUILDER`, passes its `defaults` (with "lr", and "weight_decay" if it has one), and
-    defines `state_names` and `hyperparameters`.
+    A subclass sets `RULE` to a function made with `opforge.rules.rule`, and gets a constructor that takes the rule's
+    keywords. For a rule in C++ it sets `BUILDER`, passes its `defaults` (with "lr", and "weight_decay" if it has
+    one), and defines `state_names` and `hyperparameters`.
 
     Keyword Args:
         maximize: ascend instead of descend.
@@ -51,30 +54,56 @@ class FusedOptimizer(torch.optim.Optimizer):
         max_grad_norm: clip by the L2 norm over all groups, and skip a step whose norm is not finite.
     """
 
+    RULE: ClassVar[TracedRule | None] = None
     BUILDER: ClassVar[type[OptimizerBuilder]]
     _TAKES_SPARSE: ClassVar[bool] = False
-    _ROW_WISE: ClassVar[bool] = False
-    _PICKLED: ClassVar[tuple[str, ...]] = ("_max_grad_norm", "_editable_limit", "_guard", "set_grad_none")
+    _PICKLED: ClassVar[tuple[str, ...]] = ("_max_grad_norm", "_editable_limit", "_guard", "_roundings", "set_grad_none")
 
     _step_supports_amp_scaling: Any = scaling.UnscalesInStep()
     _editable_limit: Any = None
     """`max_grad_norm` as it was given, if that is a tensor or the like."""
     set_grad_none = True
     _served: set[str]
+    _roundings: dict[Tensor, int]
+    """How each parameter that has a master was last rounded from it (masters.py)."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        rule = vars(cls).get("RULE")
+        if "RULE" not in vars(cls) and "BUILDER" in vars(cls) and cls.hyperparameters is FusedOptimizer.hyperparameters:
+            rule = cls.BUILDER.RULE
+        if inspect.isfunction(rule):
+            raise TypeError(f"{cls.__name__}.RULE is a plain function. Put @rule(...) of opforge.rules above it.")
+        if isinstance(rule, TracedRule):
+            cls.RULE = rule
+            if cls.__init__ is FusedOptimizer.__init__ or hasattr(cls.__init__, "__signature__"):
+                cls.__init__ = keywords.constructor(rule, FusedOptimizer.__init__)  # type: ignore[method-assign]
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], **shared: Unpack[SharedOptions]) -> None:
         self.max_grad_norm = shared.pop("max_grad_norm", None)
         self._guard = GradientGuard()
+        self._builder = self._make_builder()
         super().__init__(params, defaults | options.group_defaults(shared))
         self._start()
 
+    def rule_for(self, group: Group) -> TracedRule | None:
+        """Override it to give a group another rule. A keyword that the group lacks has that rule's default."""
+        return self.RULE if isinstance(self.RULE, TracedRule) else None
+
     def state_names(self, group: Group) -> tuple[str, ...]:
         """The keys of the rule's state tensors, in the order of its slots."""
-        raise NotImplementedError(f"{type(self).__name__} must define state_names()")
+        if (rule := self.rule_for(group)) is None:
+            raise NotImplementedError(f"{type(self).__name__} must define state_names()")
+        return rule.slot_names(self._keywords(rule, group))
 
-    def hyperparameters(self, group: Group) -> Mapping[str, float]:
-        """A value for each name in the rule's `hyperparameters`. Raises for one that is out of range."""
-        raise NotImplementedError(f"{type(self).__name__} must define hyperparameters()")
+    def hyperparameters(self, group: Group) -> Mapping[str, Any]:
+        """A value for each name in the rule's `hyperparameters`. Raises for one that is out of range.
+
+        A traced rule reads the group's values, and takes those that this returns in their place.
+        """
+        if self.rule_for(group) is None:
+            raise NotImplementedError(f"{type(self).__name__} must define hyperparameters()")
+        return {}
 
     @property
     def max_grad_norm(self) -> float | None:
@@ -126,22 +155,19 @@ class FusedOptimizer(torch.optim.Optimizer):
         """torch wraps each class's step with this, so it also encloses the hooks and a subclass's own step."""
         return scaling.forgetting_scale_on_error(torch.optim.Optimizer.profile_hook_step(func))
 
-    @_disable_dynamo  # the kernels are fused already, and tracing would specialize on addresses
+    @torch_private.disable_dynamo  # the kernels are fused already, and tracing would specialize on addresses
     def _step(self) -> None:
         limit = self.max_grad_norm or 0.0
-        if not self._served:
-            needs_norms, clips = self.BUILDER.RULE.needs_norms, bool(limit)
-            zero.check_partitions(self.param_groups, needs_norms=needs_norms, clips=clips, row_wise=self._ROW_WISE)
-        with torch.no_grad():
+        with self._planner.lock:
             layouts, settings = self._group_reader.read(self.param_groups, self._parse_group)
+            if not self._served:
+                zero.check_partitions(self.param_groups, [each for it in layouts for each in it.programs], bool(limit))
             request = self._request(layouts)
             launches = self._planner.launches(request)
-            for launch in launches:
-                launch.configure(settings, 0)
-            request.finish_checks()
+            stepping.configure(request, launches, settings)
             scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
             controls = self._guard.controls(launches, request.grads, limit, scale, found_inf)
-            run_update(request, launches, controls)
+            stepping.run_passes(request, launches, controls)
             self._served = {launch.backend for launch in launches} or self._served
             self._after_step(request, launches)
 
@@ -159,28 +185,26 @@ class FusedOptimizer(torch.optim.Optimizer):
             del self.param_groups[count:]
             raise
 
-    @torch.no_grad()
     def init_from_master(self) -> None:
         """Rewrites the parameters from their masters, with the very bits that the last step stored."""
-        layouts = self._layouts(self.param_groups)
-        if not any(layout.storage.master_weights for layout in layouts):
+        if not any(options.read_storage(group).master_weights for group in self.param_groups):
             raise ValueError("there are no masters to start from. Construct the optimizer with master_weights=True.")
         restorable = []
-        for parameter in self._parameters(self.param_groups, layouts):
+        for parameter in self._parameters(self.param_groups):
             state = self.state.get(parameter.tensor, {})
-            if "master" in state and "master" in parameter.expected_dtypes():
+            if "master" in state and "master" in parameter.expected:
+                check_tensor(parameter.label, sharding.local(parameter.tensor))
                 self._complete_state(parameter, state)
-                restorable.append(parameter.operands(state, None))
-        for operands in restorable:
-            dtype, stochastic = operands.param.dtype, operands.variant.stochastic
-            for views in cut({"param": operands.param, "master": operands.state["master"]}, GPU_BATCH_BYTES // 4):
-                views["param"].copy_(param_of_master(views["master"], dtype, stochastic, operands.master_key))
+                restorable.append((parameter, parameter.checked_state(state)["master"]))
+        for parameter, master in restorable:
+            current = masters.rounding_of(self.param_groups[parameter.group])
+            masters.rewrite(sharding.local(parameter.tensor), master, self._roundings.get(parameter.tensor, current))
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's, with values such as numpy's converted so that torch.load(weights_only=True) opens it."""
-        return checkpoint.make_portable(super().state_dict())
+        return checkpoint.make_portable(self, super().state_dict())
 
-    @_disable_dynamo
+    @torch_private.disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Reads our checkpoints and those of torch, DeepSpeed, apex and ONNX Runtime; all or nothing."""
         checkpoint.load(self, state_dict)
@@ -197,7 +221,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         # torch adds "differentiable" to the defaults here, from where it would reach later groups.
         defaults = state.get("defaults") or self.defaults
         super().__setstate__(state | {"defaults": dict(defaults)})
-        self.defaults = defaults
+        self.defaults, self._builder = defaults, self._make_builder()
         self._start()
 
     # Hooks for our own subclasses.
@@ -211,10 +235,26 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _exempt_from_decay(self, group: Group) -> frozenset[int]:
         return frozenset()
 
-    def _complete_state(self, parameter: Parameter, state: dict[str, Any]) -> None:
-        parameter.complete(state, {})
+    def _has_row_state(self, group: Group) -> bool:
+        return False
 
-    def _check_rows(self, parameter: Parameter, rows: RowGradient) -> None:
+    def _first_value(self, parameter: Parameter, name: str) -> Any:
+        group = self.param_groups[parameter.group]
+        if (rule := self.rule_for(group)) is None:
+            return 0.0
+        slot = rule.slots[parameter.program.slots[parameter.layout.state_names.index(name)].name]
+        if not callable(slot.init):
+            return slot.init
+        master = self.state[parameter.tensor].get("master")
+        weights = (parameter.tensor if master is None else master).detach()
+        weights = weights.to(torch.promote_types(weights.dtype, torch.float32))
+        value = slot.first_value(weights, self._keywords(rule, group) | {"lr": float(group["lr"])})
+        return first_value(value, weights) if isinstance(value, Node) else value
+
+    def _complete_state(self, parameter: Parameter, state: dict[str, Any]) -> None:
+        parameter.complete(state, functools.partial(self._first_value, parameter))
+
+    def _check_rows(self, parameter: Parameter, ids: Tensor, rows: Rows) -> None:
         """Sees the rows that a sparse gradient names, before any weight changes."""
 
     def _after_step(self, request: Request, launches: Sequence[Launch]) -> None:
@@ -222,10 +262,21 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     # The machinery.
 
+    def _make_builder(self) -> OptimizerBuilder:
+        if hasattr(self, "BUILDER"):
+            return self.BUILDER()
+        if not isinstance(self.RULE, TracedRule):
+            raise TypeError(f"{type(self).__name__} has no rule. Set its RULE to a function made with @rule(...).")
+        # With no shapes, only what the parameters need is built.
+        members = {"NAME": re.sub(r"\W", "", self.RULE.name, flags=re.ASCII) or "rule", "RULE": self.RULE, "SHAPES": ()}
+        builder: OptimizerBuilder = type(f"{type(self).__name__}Builder", (OptimizerBuilder,), members)()
+        return builder
+
     def _start(self) -> None:
         self._group_reader = GroupReader()
         self._served = set()
-        self._planner = Planner(Kernels(self.BUILDER()))  # last, because it marks the optimizer as started
+        vars(self).setdefault("_roundings", {})
+        self._planner = Planner(Library(self._builder))  # last, because it marks the optimizer as started
         self._load_kernels(self.param_groups)
 
     def _admit_group(self, group: Group) -> None:
@@ -249,75 +300,78 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _parse_group(self, group: Group) -> tuple[Layout, Settings]:
         if group.get("differentiable"):
             raise ValueError("autograd cannot see into a fused step. For differentiable=True, use torch.optim.")
-        multiplier = options.read_grad_multiplier(group)
+        multiplier, storage = options.read_grad_multiplier(group), options.read_storage(group)
+        names, exempt = tuple(self.state_names(group)), self._exempt_from_decay(group)
+        programs, numbers = [], {}
+        for row_state in dict.fromkeys([False, self._has_row_state(group)]):
+            for is_exempt in (False, True) if exempt else (False,):
+                program, values = self._bind(
+                    group | {"weight_decay": 0.0} if is_exempt else group, len(names), row_state
+                )
+                numbers[program, is_exempt] = values
+            programs.append(program)
+        layout = Layout(names, (programs[0], programs[-1]), storage, exempt)
+        return layout, Settings(learning_rate(group["lr"]), multiplier, numbers)
+
+    def _bind(self, group: Group, slots: int, row_state: bool) -> tuple[Program, tuple[float, ...]]:
+        if (rule := self.rule_for(group)) is not None:
+            return rule.bind(self._keywords(rule, group), slots)
         values = self.hyperparameters(group)
-        settings = make_settings(self.BUILDER.RULE, group["lr"], group.get("weight_decay", 0.0), values, multiplier)
-        layout = Layout(tuple(self.state_names(group)), options.read_storage(group), self._exempt_from_decay(group))
-        return layout, settings
+        return self._builder.bind(values, number("weight_decay", group.get("weight_decay", 0.0)), slots, row_state)
 
-    def _layouts(self, groups: list[Group]) -> list[Layout]:
+    def _keywords(self, rule: TracedRule, group: Group) -> dict[str, Any]:
+        return keywords.read_keywords(rule, {**group, **self.hyperparameters(group)})
+
+    def _parameters(self, groups: list[Group]) -> Parameters:
         # A schedule that has run out may leave a negative lr, which matters only to another step.
-        return [self._parse_group(group | {"lr": 0.0})[0] for group in groups]
-
-    def _parameter(self, groups: list[Group], layouts: list[Layout], group: int, index: int, at: int) -> Parameter:
-        names = groups[group].get("param_names", ())
-        name = names[index] if index < len(names) else None
-        return Parameter(groups[group]["params"][index], at, group, index, name, layouts[group], self._ROW_WISE)
-
-    def _parameters(self, groups: list[Group], layouts: list[Layout]) -> Iterator[Parameter]:
-        places = ((group, index) for group, each in enumerate(groups) for index in range(len(each["params"])))
-        return (self._parameter(groups, layouts, *place, at) for at, place in enumerate(places))
+        return Parameters(groups, [self._parse_group(group | {"lr": 0.0})[0] for group in groups], self._TAKES_SPARSE)
 
     def _load_kernels(self, groups: list[Group]) -> set[str]:
         """Builds what the parameters will probably need, and says what would serve them."""
-        kernels, wanted, served = self._planner.kernels, [], set()
-        for parameter in self._parameters(groups, self._layouts(groups)):
+        library = self._planner.library
+        wanted: dict[tuple[Wanted, bool], None] = {}
+        for parameter in self._parameters(groups):
             param = sharding.local(parameter.tensor)
             if is_lazy(param) or param.dtype not in FORMAT_OF or param.is_meta or param.layout != torch.strided:
                 continue
             grad_dtype: Any = getattr(parameter.tensor, "grad_dtype", None) if parameter.tensor.is_leaf else None
             rows = self._TAKES_SPARSE and param.dim() > 1
             variant = parameter.variant(grad_dtype if grad_dtype in FORMAT_OF else param.dtype, rows)
-            wanted.append((param.device, variant, is_dense(param)))
-        kernels.require((device, variant) for device, variant, _ in wanted)
-        for device, variant, dense in set(wanted):
-            served.add(kernels.serving(device, variant) if dense else "foreach")
-        return served
+            addressable = param.is_contiguous() if variant.rows else is_dense(param)
+            wanted[(param.device, parameter.program, variant), addressable] = None
+        library.require(each for each, _ in wanted)
+        return {library.serving(each) if addressable else "foreach" for each, addressable in wanted}
 
     def _request(self, layouts: list[Layout]) -> Request:
         groups = self.param_groups
         params: list[Tensor] = []
         for group in groups:
             params += group["params"]
-        sizes = [len(group["params"]) for group in groups]
         grads = [param.grad for param in params]
         # A tensor's hash is Python code, so look-ups are avoided where the state is in the parameters' order.
         in_order = len(self.state) == len(params) and all(map(is_, self.state, params))
         states: list[Any] = list(self.state.values() if in_order else map(self.state.get, params))
-        starts: list[int] = []
+        last_checks: list[Callable[[], None]] = []
+        parameters: list[Parameters] = []  # a steady step needs none
 
-        def parameter_at(position: int) -> Parameter:
-            if not starts:
-                starts.extend(accumulate(sizes, initial=0))
-            group = bisect_right(starts, position) - 1
-            return self._parameter(groups, layouts, group, position - starts[group], position)
-
-        checked: dict[int, Operands] = {}
-        late_checks: list[Callable[[], None]] = []
-
-        def operands(position: int) -> Operands:
-            # Once a step: a redistribution is a collective, and only some ranks may go on to plan again.
-            if position in checked:
-                return checked[position]
-            parameter = parameter_at(position)
-            grad, rows, transient = parameter.checked_grad(grads[position], self._TAKES_SPARSE)
-            if rows is not None:
-                late_checks.append(partial(self._check_rows, parameter, rows))
+        def check(position: int) -> Operands:
+            if not parameters:
+                parameters.append(Parameters(groups, layouts, self._TAKES_SPARSE))
+            parameter = parameters[0][position]
+            grad, rows, ids, transient = parameter.checked_grad(grads[position])
+            if rows is not None and ids is not None:
+                last_checks.append(functools.partial(self._check_rows, parameter, ids, rows))
             state = states[position] = self.state[parameter.tensor]
             self._complete_state(parameter, state)
-            return checked.setdefault(position, parameter.operands(state, grad, rows, transient))
+            operands = parameter.operands(state, grad, rows, ids, transient)
+            if "master" in operands.state:
+                self._round_as_the_group_does(parameter, operands)
+            return operands
 
-        def idle_operands(position: int) -> Operands | None:
-            return parameter_at(position).idle_operands(states[position]) if states[position] else None
+        return Request(params, grads, states, layouts, [len(group["params"]) for group in groups], check, last_checks)
 
-        return Request(params, grads, states, (layouts, sizes), operands, idle_operands, late_checks)
+    def _round_as_the_group_does(self, parameter: Parameter, operands: Operands) -> None:
+        rounding = masters.rounding_of(self.param_groups[parameter.group])
+        if (previous := self._roundings.setdefault(parameter.tensor, rounding)) != rounding:
+            masters.rewrite(operands.param, operands.state["master"], rounding, previous)
+            self._roundings[parameter.tensor] = rounding

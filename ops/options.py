@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypedDict
 
 import torch
 
-from .runtime.hyperparameters import number, switch
 from .runtime.operands import FORMAT_OF, HALF_DTYPES
+from .runtime.settings import number, switch
 from .values import is_immutable
 
 
@@ -41,6 +41,7 @@ _DTYPE_NAMED = {name: dtype for dtype, name in FORMAT_OF.items()} | {
     **dict.fromkeys(("fp32", "f32", "float"), torch.float32),
     **dict.fromkeys(("fp64", "f64", "double"), torch.float64),
 }
+SHARED_DEFAULTS = {"maximize": False, **_UNUSED, "max_grad_norm": None}
 
 
 class Storage(NamedTuple):

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -18,17 +19,24 @@ class UnscalesInStep:
         if optimizer is None:
             return True
         # Lightning refuses to clip for an optimizer that says yes. Told no, it calls unscale_() first.
-        if optimizer.defaults.get("fused") is False or _is_lightning(sys._getframe(1)):
+        if optimizer.defaults.get("fused") is False or _lightning_may_clip(sys._getframe(1)):
             # unscale_() refuses fp16 gradients.
             grads = (param.grad for group in optimizer.param_groups for param in group["params"])
             return any(grad is not None and grad.dtype == torch.float16 for grad in grads)
         return True
 
 
-def _is_lightning(frame: FrameType) -> bool:
-    while frame.f_code.co_name == "__getattr__" and frame.f_back is not None:  # a wrapper passes the question on
-        frame = frame.f_back
-    return str(frame.f_globals.get("__name__")).startswith(_LIGHTNING)
+def _lightning_may_clip(asking: FrameType) -> bool:
+    while asking.f_code.co_name == "__getattr__" and asking.f_back is not None:  # a wrapper passes the question on
+        asking = asking.f_back
+    if not str(asking.f_globals.get("__name__")).startswith(_LIGHTNING):
+        return False
+    # A Trainer that scales but does not clip must not unscale: the user's own hooks may be doing that.
+    for frame, _ in traceback.walk_stack(asking):
+        trainer = frame.f_locals["self"] if frame.f_code.co_qualname == "Trainer._run" else None
+        if trainer is not None:
+            return trainer.scaler is None or bool(trainer.gradient_clip_val)
+    return True
 
 
 def forgetting_scale_on_error(step: Callable[..., Any]) -> Callable[..., Any]:

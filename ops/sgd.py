@@ -12,7 +12,7 @@ from .checkpoint import count_unnumbered
 from .groups import Group
 from .optimizer import FusedOptimizer
 from .options import SharedOptions
-from .runtime.hyperparameters import number, switch
+from .runtime.settings import number, switch
 from .state import Parameter
 
 
@@ -65,7 +65,7 @@ class FusedSGD(FusedOptimizer):
     def _complete_state(self, parameter: Parameter, state: dict[str, Any]) -> None:
         if parameter.layout.state_names and state.get("momentum_buffer") is None:
             state.pop("step", None)  # momentum was turned on late, and its buffer starts undamped at step 1
-        parameter.complete(state, {})
+        super()._complete_state(parameter, state)
 
     def _translate_checkpoint(self, live: Group, saved: Group, entries: list[dict[str, Any]]) -> None:
         for entry in entries:

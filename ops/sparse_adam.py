@@ -7,12 +7,13 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..op_builder import SparseAdamBuilder
+from ..rules.adam import DecayMode
+from . import hyperparameters
 from .groups import Group
 from .optimizer import FusedOptimizer
 from .options import SharedOptions
-from .runtime import hyperparameters
-from .runtime.hyperparameters import DecayMode, switch
-from .runtime.rows import RowGradient
+from .runtime.rows import Rows, check_range
+from .runtime.settings import switch
 from .state import Parameter
 
 
@@ -51,12 +52,17 @@ class SparseAdam(FusedOptimizer):
     def hyperparameters(self, group: Group) -> Mapping[str, float]:
         return hyperparameters.adam(group["betas"], group["eps"], True, DecayMode.BEFORE, corrects_eps=True)
 
-    def _check_rows(self, parameter: Parameter, rows: RowGradient) -> None:
+    def _check_rows(self, parameter: Parameter, ids: Tensor, rows: Rows) -> None:
         if self.check_indices or parameter.tensor.is_cpu:
-            rows.check_range(parameter.label)
+            check_range(ids, rows, parameter.label)
 
 
 class RowWiseSparseAdam(SparseAdam):
-    """SparseAdam with one second moment a row, v[r] <- b2*v[r] + (1-b2)*mean(g[r]^2), which halves its state."""
+    """SparseAdam with one second moment a row, v[r] <- b2*v[r] + (1-b2)*mean(g[r]^2), which halves its state.
 
-    _ROW_WISE = True
+    That suits embedding tables, whose rows hold numbers of like size. Put a model's other layers in a group with
+    `rowwise=False`, where each element keeps its own.
+    """
+
+    def _has_row_state(self, group: Group) -> bool:
+        return switch("rowwise", group.get("rowwise", True))

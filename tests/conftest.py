@@ -64,9 +64,9 @@ def native(request):
 @pytest.fixture(params=["compiled", "python"])
 def describer(request, monkeypatch):
     """Each of the two ways in which a step reads its tensors' addresses and layouts."""
-    from opforge.ops.runtime import describe, plan
+    from opforge.ops.runtime import bucket, describe
 
     if request.param == "python":
-        monkeypatch.setattr(plan, "reader", lambda: describe.describe_in_python)
+        monkeypatch.setattr(bucket, "reader", lambda: describe.describe_in_python)
     else:
-        assert plan.reader() is not describe.describe_in_python
+        assert bucket.reader() is not describe.describe_in_python

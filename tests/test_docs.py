@@ -68,7 +68,7 @@ def test_row_wise_adam_learns_embeddings():
 
 def test_the_api_page_lists_exactly_what_is_exported():
     rows = re.findall(r"^\| `(opforge[\w.]+)` \|(.*)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
-    assert len(rows) == 10
+    assert len(rows) == 11
     for name, cell in rows:
         module, listed = importlib.import_module(name), set(re.findall(r"`(\w+)`", cell))
         assert listed == set(getattr(module, "__all__", listed))

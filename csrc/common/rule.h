@@ -1,4 +1,4 @@
-// What a rule sees. A rule is a class template over a Form (formats.h) whose fields are one tensor's
+// What a rule written in C++ sees. It is a class template over a Form (pipeline.h) whose fields are one tensor's
 // coefficients for one step:
 //
 //   static Rule prepare(Hyper, Wide lr, u32 step)                     once a tensor; step counts from 1
@@ -6,13 +6,13 @@
 //
 // A rule that needs norms also has a field `ratio`, and:
 //
-//   enum { ADVANCES = 0 or 1 }                                        whether advance() alone changes the state
 //   static Element<Number> advance(Rule, Element<Number>)             runs before measure() and update()
 //   static Pair<Number> measure(Rule, Element<Number>)                the two tensors whose L2 norms it wants
 //   static Rule adapt(Rule, Wide first_norm, Wide second_norm)        once a tensor, before update()
 //
 // Rules are written in the C++14 that Metal accepts: values in and out, no references, no double.
 #pragma once
+#include "math.h"
 
 enum { MAX_SLOTS = 4 };
 
@@ -31,28 +31,6 @@ template <class Number> struct Element {
 template <class Number> struct Pair {
     Number first, second;
 };
-
-// Like torch.maximum, it passes a NaN on.
-template <class Number> static inline Number maximum(Number a, Number b) {
-    Number larger = a > b ? a : b;
-    return OPFORGE_IS_NUMBER(a) ? larger : a;
-}
-
-// 0 at 0, and NaN at NaN.
-template <class Number> static inline Number sign(Number x) {
-    Number zero = Number();
-    return x > zero ? zero + 1 : (x < zero ? zero - 1 : x);
-}
-
-// 1 - (1 - gain)^step by squaring, kept in this form because 1 - 0.999^step cancels badly in float.
-static inline Wide bias_correction(Wide gain, u32 step) {
-    Wide result = 0;
-    for (; step != 0; step >>= 1) {
-        if (step & 1u) result = result + gain * (1 - result);
-        gain = gain * (2 - gain);
-    }
-    return result;
-}
 
 // An exponential moving average; gain is 1 - beta.
 template <class Scalar> struct Average {

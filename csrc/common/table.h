@@ -1,18 +1,20 @@
 // The launch table of the CPU and CUDA drivers, and their work that is done once a tensor.
-// ops/runtime/table.py writes these structures.
+// ops/runtime/drivers/table.py writes these structures.
 #pragma once
 #include "pipeline.h"
+#include "rows.h"
 
 struct Tensor {
     void* param;
-    float* master;
-    void* state[MAX_SLOTS];
+    void* master;
     void* output;
     float* step;  // null where the caller counts steps, in Job::step
+    void* state[at_least_1(SLOT_COUNT)];
     i64 size;
     i64 first_chunk;
+    double whole_size, whole_height, whole_width;
     u32 group;
-    u32 exempt_from_decay;
+    u32 ratio_index;
     u32 tensor_key, master_key;
 };
 
@@ -20,8 +22,10 @@ struct Tensor {
 struct Rows {
     const int* ids;    // sorted; null for a dense gradient
     const i64* order;  // the gradient's row for each sorted position
-    void* tile_sums;
-    i64 count, width, table_rows, positions_per_chunk;
+    void* partials;    // the sums of tiles or of bands
+    void* column_sums;
+    RowShape shape;
+    i64 positions_per_chunk;
 };
 
 struct Rate {
@@ -32,7 +36,7 @@ struct Rate {
 
 struct Group {
     double grad_multiplier;
-    Hyper hyper;
+    double numbers[at_least_1(NUMBER_COUNT)];
 };
 
 struct Control {
@@ -48,22 +52,35 @@ struct Job {
     const Group* groups;
     int* owners;       // each chunk's tensor
     char* prepared;    // a Prepared for each tensor
-    double* partials;  // two sums of squares for each chunk
-    double* sums;      // two for each tensor
-    double* ratios;    // one for each tensor
+    double* partials;  // SUM_WIDTH for each chunk
+    double* sums;      // SUM_WIDTH for each tensor: first of the gradients' norm, then of each measure
+    double* ratios;
     i64 tensor_count, chunk_count;
     const Control* control;  // may be null
     i64 step;
+    i64 pass;  // from 0, and -1 for the gradients' norm
 };
 
 template <class F> static inline Prepared<F>& prepared_of(const Job& job, i64 tensor) {
-    enum { STRIDE = 16 + 16 * sizeof(typename F::Scalar) };
-    static_assert(sizeof(Prepared<F>) <= STRIDE, "a rule may keep at most 15 Scalars");
+    enum { STRIDE = 16 + (COEFFICIENT_COUNT + 4) / 4 * 4 * sizeof(typename F::Scalar) };
+    static_assert(sizeof(Prepared<F>) <= STRIDE, "the host leaves too little room for the coefficients");
     return *reinterpret_cast<Prepared<F>*>(job.prepared + tensor * STRIDE);
+}
+
+static inline double* sums_of(const Job& job, i64 pass, i64 tensor) {
+    return job.sums + ((pass + 1) * job.tensor_count + tensor) * SUM_WIDTH;
 }
 
 static inline double grad_factor_of(const Job& job, i64 tensor) {
     return job.groups[job.tensors[tensor].group].grad_multiplier * (job.control ? job.control->grad_factor : 1.0);
+}
+
+template <class F, class Pass> static inline Prepared<F> prepared_for(const Job& job, i64 tensor) {
+    if (NeedsRule<Pass>::VALUE) return prepared_of<F>(job, tensor);
+    Prepared<F> prepared = {};
+    prepared.grad_factor = grad_factor_of(job, tensor);
+    prepared.active = job.grads[tensor] != nullptr;
+    return prepared;
 }
 
 static inline i64 end_chunk_of(const Job& job, i64 tensor) {
@@ -80,30 +97,34 @@ static inline void find_owner(const Job& job, i64 chunk) {
     job.owners[chunk] = int(low);
 }
 
+static inline double learning_rate(Rate rate) {
+    if (!rate.tensor) return rate.value;
+    return rate.tensor_is_double ? *static_cast<const double*>(rate.tensor) : *static_cast<const float*>(rate.tensor);
+}
+
+// Runs before each pass. The first time it counts the step, and the last time it stores the tensor's own state.
 template <class F> static inline void prepare_tensor(const Job& job, i64 index) {
+    typedef typename F::Scalar Scalar;
     Prepared<F>& prepared = prepared_of<F>(job, index);
     if (!job.grads[index] || (job.control && job.control->skip != 0)) {
         prepared.active = 0;
         return;
     }
-    const Tensor& tensor = job.tensors[index];
-    u32 step = tensor.step ? u32(*tensor.step += 1) : u32(job.step);
-    Rate rate = job.rates[tensor.group];
-    if (rate.tensor) {
-        rate.value = rate.tensor_is_double ? *static_cast<const double*>(rate.tensor)
-                                           : *static_cast<const float*>(rate.tensor);
+    const Tensor& t = job.tensors[index];
+    TensorInputs in = {};
+    for (int at = 0; at < NUMBER_COUNT; ++at) in.numbers[at] = job.groups[t.group].numbers[at];
+    for (int pass = 0; pass < MEASURE_COUNT && pass < job.pass; ++pass) {
+        for (int term = 0; term < SUM_WIDTH; ++term) in.sums[pass][term] = sums_of(job, pass, index)[term];
     }
-    Hyper hyper = job.groups[tensor.group].hyper;
-    if (tensor.exempt_from_decay) hyper.weight_decay = 0;
-    prepared = Pipeline<F>::prepare(hyper, rate.value, step, grad_factor_of(job, index), tensor.tensor_key,
-                                    tensor.master_key);
-}
+    OPFORGE_TENSOR_SLOTS(in.state[SLOT] = *static_cast<const Scalar*>(t.state[SLOT]));
+    in.lr = learning_rate(job.rates[t.group]);
+    in.size = t.whole_size, in.height = t.whole_height, in.width = t.whole_width;
+    in.step = t.step ? step_from(*t.step += job.pass == 0) : u32(job.step);
+    in.pass = u32(job.pass);
 
-#if OPFORGE_NEEDS_NORMS
-template <class F> static inline void adapt_tensor(const Job& job, i64 index) {
-    Prepared<F>& prepared = prepared_of<F>(job, index);
-    if (!prepared.active) return;
-    prepared = Pipeline<F>::adapt(prepared, job.sums[2 * index], job.sums[2 * index + 1]);
-    job.ratios[index] = prepared.rule.ratio;
+    const TensorResults<Rule<F>> out = Rule<F>::prepare(in);
+    prepared = {out.rule, Scalar(grad_factor_of(job, index)), noise_keys(t.tensor_key, t.master_key, in.step), 1u};
+    if (job.pass < MEASURE_COUNT) return;
+    OPFORGE_TENSOR_SLOTS(*static_cast<Scalar*>(t.state[SLOT]) = Scalar(out.state[SLOT]));
+    if (HAS_RATIO) job.ratios[t.ratio_index] = out.ratio;
 }
-#endif

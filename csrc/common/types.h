@@ -2,7 +2,8 @@
 //   Wide                      the scalar of hyperparameters and sums: double, or float on Metal
 //   Floats, Bits, Halves      one lane (GPU) or a SIMD vector (CPU) of float, u32 and u16
 //   Doubles                   likewise, where OPFORGE_HAS_DOUBLE is 1
-//   convert<To>, to_bits, from_bits, square_root, and widen and narrow for each 16-bit format
+//   convert<To>, to_bits, from_bits, square_root, and widen, narrow and narrow_exact for each 16-bit type
+//   OPFORGE_FUNCTION_OF_1 and _2   which give a function of the C library a name of ours, for all these types
 #pragma once
 
 typedef unsigned short u16;

@@ -1,95 +1,75 @@
-// One chunk of a dense tensor. Table entries are copied, so that stores cannot alias them.
+// One chunk of a dense tensor.
 #pragma once
-#include "memory.h"
+#include "sums.h"
 
 enum { STAGE = 16 * LANES };
 
-struct Extent {
-    i64 begin, end;
+// The table's entries are copied, so that stores cannot alias them.
+template <class F, class Pass> struct DenseChunk {
+    typedef Values<typename F::Number> Vector;
+
+    const i64 owner;
+    const Prepared<F> c;
+    const Tensor t;
+    const void* const grad;
+    const i64 begin, end;
+
+    DenseChunk(const Job& job, i64 chunk)
+        : owner(job.owners[chunk]),
+          c(prepared_for<F, Pass>(job, owner)),
+          t(job.tensors[owner]),
+          grad(job.grads[owner]),
+          begin((chunk - t.first_chunk) * OPFORGE_CHUNK),
+          end(begin + OPFORGE_CHUNK < t.size ? begin + OPFORGE_CHUNK : t.size) {}
+
+    template <bool AGAIN, class Span> Vector compute(i64 at, Span span) const {
+        constexpr int READS = int(Pass::READS) | (AGAIN ? int(Pass::WRITES) : 0);
+        if constexpr (!AGAIN) prefetch_operands<F, READS>(t, grad, at);
+        Vector v = {};
+        read<F, READS>(v, c, t, at, span);
+        if constexpr (has(READS, GRAD)) v.grad = load_number<F, typename F::Grad>(grad, at, span) * c.grad_factor;
+        return Pass::run(c.rule, v, AGAIN);
+    }
+
+    template <class Span> void store_results(const Vector& v, i64 at, Span span) const {
+        write<F, Pass::WRITES>(v, c, t, at, span);
+        if constexpr (F::OUTPUT && has(Pass::WRITES, PARAM)) {
+            store<typename F::Grad>(t.output, at, F::Grad::encode(v.output, 0), span);
+        }
+    }
 };
 
-static inline Extent extent_of(const Tensor& t, i64 chunk) {
-    const i64 begin = (chunk - t.first_chunk) * OPFORGE_CHUNK;
-    return {begin, begin + OPFORGE_CHUNK < t.size ? begin + OPFORGE_CHUNK : t.size};
-}
-
-template <class Visit> static inline void each_vector_of_chunk(const Tensor& t, i64 chunk, Visit visit) {
-    const Extent extent = extent_of(t, chunk);
-    each_vector(extent.begin, extent.end, visit);
-}
-
-template <class F> __attribute__((flatten)) static void update_chunk(const Job& job, i64 chunk) {
-    typedef typename F::Number Number;
-    const i64 owner = job.owners[chunk];
-    const Prepared<F> c = prepared_of<F>(job, owner);
-    if (!c.active) return;
-    const Tensor t = job.tensors[owner];
-    const void* grad = job.grads[owner];
-
-    auto compute = [&](i64 at, auto span) {
-        prefetch_packet<F>(t, grad, at);
-        Packet<F> in = load_packet<F>(t, at, span);
-        in.grad = load<typename F::Grad>(grad, at, span);
-        return Pipeline<F>::apply(c, in, Pipeline<F>::grad_of(in), Number());
-    };
-    auto write = [&](i64 at, const Element<Number>& e, auto span) {
-        Packet<F> out = Pipeline<F>::close(c, e, indices_from(at));
-        store_packet<F>(t, at, out, span);
-        if (F::OUTPUT) store<typename F::Grad>(t.output, at, out.output, span);
-    };
-
-    auto [at, end] = extent_of(t, chunk);
+template <class F, class Pass> __attribute__((flatten)) static void update_dense(const Job& job, i64 chunk) {
+    const DenseChunk<F, Pass> d(job, chunk);
+    if (!d.c.active) return;
+    i64 at = d.begin;
     // Rounding to 16 bits waits on the rule's root and quotient. In a loop of its own, it does not clog
     // the processor's scheduler meanwhile. AVX-512 has few enough instructions without this.
-    for (; LANES < 16 && sizeof(typename F::Param::Stored) == 2 && at + STAGE <= end; at += STAGE) {
-        Element<Number> staged[STAGE / LANES];
-        for (int index = 0; index < STAGE / LANES; ++index) {
-            const Element<Number> e = compute(at + index * LANES, Whole());
-            staged[index].param = e.param;
-            if (F::OUTPUT) staged[index].output = e.output;
-            OPFORGE_UNROLL
-            for (int slot = 0; slot < F::SLOTS; ++slot) staged[index].state[slot] = e.state[slot];
+    if constexpr (LANES < 16 && sizeof(typename F::Param::Stored) == 2) {
+        for (; at + STAGE <= d.end; at += STAGE) {
+            Values<typename F::Number> staged[STAGE / LANES];
+            for (int index = 0; index < STAGE / LANES; ++index) {
+                const auto v = d.template compute<false>(at + index * LANES, Whole());
+                staged[index].param = v.param;
+                if (F::OUTPUT) staged[index].output = v.output;
+                OPFORGE_ELEMENT_SLOTS(staged[index].state[SLOT] = v.state[SLOT]);
+            }
+            for (int index = 0; index < STAGE / LANES; ++index) d.store_results(staged[index], at + index * LANES, Whole());
         }
-        for (int index = 0; index < STAGE / LANES; ++index) write(at + index * LANES, staged[index], Whole());
     }
-    each_vector(at, end, [&](i64 at, auto span) { write(at, compute(at, span), span); });
+    each_vector(at, d.end, [&](i64 at, auto span) { d.store_results(d.template compute<false>(at, span), at, span); });
 }
 
-template <class F> __attribute__((flatten)) static void square_grad_chunk(const Job& job, i64 chunk) {
-    typedef typename F::Number Number;
-    const i64 owner = job.owners[chunk];
-    const typename F::Scalar factor = grad_factor_of(job, owner);
-    Number squares = {};
-    if (const void* grad = job.grads[owner]) {
-        each_vector_of_chunk(job.tensors[owner], chunk, [&](i64 at, auto span) {
-            prefetch<typename F::Grad>(grad, at + 2 * PREFETCH_BYTES / sizeof(typename F::Grad::Stored));
-            Number value = F::Grad::template decode<Number>(load<typename F::Grad>(grad, at, span)) * factor;
-            squares += without_padding(value * value, span);
+template <class F, class Pass> __attribute__((flatten)) static void measure_dense(const Job& job, i64 chunk) {
+    double* totals = cleared_partials(job, chunk);
+    const DenseChunk<F, Pass> d(job, chunk);
+    if (!d.c.active) return;
+    add_terms<F, Pass>(totals, [&](auto again, auto use) {
+        constexpr bool AGAIN = decltype(again)::VALUE;
+        each_vector<AGAIN>(d.begin, d.end, [&](i64 at, auto span) {
+            const auto v = d.template compute<AGAIN>(at, span);
+            use(v, span);
+            if constexpr (!AGAIN && Pass::WRITES != 0) d.store_results(v, at, span);
         });
-    }
-    job.partials[2 * chunk] = sum_lanes(squares);
-    job.partials[2 * chunk + 1] = 0;
+    });
 }
-
-#if OPFORGE_NEEDS_NORMS
-template <class F> __attribute__((flatten)) static void measure_chunk(const Job& job, i64 chunk) {
-    const i64 owner = job.owners[chunk];
-    const Prepared<F> c = prepared_of<F>(job, owner);
-    const Tensor t = job.tensors[owner];
-    const void* grad = job.grads[owner];
-    Pair<typename F::Number> squares = {};
-    if (c.active) {
-        each_vector_of_chunk(t, chunk, [&](i64 at, auto span) {
-            prefetch_packet<F>(t, grad, at);
-            Packet<F> in = load_packet<F>(t, at, span);
-            in.grad = load<typename F::Grad>(grad, at, span);
-            Measured<F> out = Pipeline<F>::measure(c, in);
-            squares.first += without_padding(out.squares.first, span);
-            squares.second += without_padding(out.squares.second, span);
-            if (Pipeline<F>::MEASURE_STORES_STATE) store_state<F>(t, at, out.packet, span);
-        });
-    }
-    job.partials[2 * chunk] = sum_lanes(squares.first);
-    job.partials[2 * chunk + 1] = sum_lanes(squares.second);
-}
-#endif

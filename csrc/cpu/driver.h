@@ -1,5 +1,7 @@
 // The CPU driver: walks the chunks of many tensors in one parallel region.
 #pragma once
+
+namespace opforge {
 #include "dense.h"
 #include "rows.h"
 
@@ -40,21 +42,22 @@ static inline void each_tensor(const Job& job, Task task, ParallelRegion, int) {
 }
 
 static void reduce_tensor(const Job& job, i64 tensor) {
-    double first = 0, second = 0;
-    for (i64 chunk = job.tensors[tensor].first_chunk; chunk < end_chunk_of(job, tensor); ++chunk) {
-        first += job.partials[2 * chunk];
-        second += job.partials[2 * chunk + 1];
+    for (int term = 0; term < SUM_WIDTH; ++term) {
+        double sum = 0;
+        for (i64 chunk = job.tensors[tensor].first_chunk; chunk < end_chunk_of(job, tensor); ++chunk) {
+            sum += job.partials[SUM_WIDTH * chunk + term];
+        }
+        sums_of(job, job.pass, tensor)[term] = sum;
     }
-    job.sums[2 * tensor] = first;
-    job.sums[2 * tensor + 1] = second;
 }
+}  // namespace opforge
 
-#define OPFORGE_KERNEL(name, walk, ...)                                                       \
-    extern "C" void name(const Job* job, ParallelRegion parallel, int threads) {              \
-        walk(*job, __VA_ARGS__, parallel, threads);                                           \
+#define OPFORGE_KERNEL(name, walk, ...)                                                             \
+    extern "C" void name(const opforge::Job* job, opforge::ParallelRegion parallel, int threads) { \
+        opforge::walk(*job, opforge::__VA_ARGS__, parallel, threads);                               \
     }
+#define OPFORGE_TENSOR_KERNEL(name, F, ...) OPFORGE_KERNEL(name, each_tensor, __VA_ARGS__)
+#define OPFORGE_CHUNK_KERNEL(name, F, ...) OPFORGE_KERNEL(name, each_chunk, __VA_ARGS__)
 
 OPFORGE_KERNEL(find_owners, each_chunk, find_owner)
 OPFORGE_KERNEL(reduce, each_tensor, reduce_tensor)
-
-#include "../common/kernels.h"

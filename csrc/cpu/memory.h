@@ -40,21 +40,20 @@ template <class Number> static inline Number without_padding(Number value, Tail 
     return value;
 }
 
-template <class Visit> static inline void each_vector(i64 begin, i64 end, Visit visit) {
-    for (; begin + LANES <= end; begin += LANES) visit(begin, Whole());
-    if (begin < end) visit(begin, Tail{int(end - begin)});
+// A pass that is repeated is rare, so all its vectors go the way of tails, which spares compiling it twice.
+template <bool AGAIN = false, class Visit> static inline void each_vector(i64 begin, i64 end, Visit visit) {
+    if constexpr (AGAIN) {
+        for (; begin < end; begin += LANES) visit(begin, Tail{int(end - begin < LANES ? end - begin : i64(LANES))});
+    } else {
+        for (; begin + LANES <= end; begin += LANES) visit(begin, Whole());
+        if (begin < end) visit(begin, Tail{int(end - begin)});
+    }
 }
 
 static inline Bits indices_from(i64 first) {
     Bits lanes;
     _Pragma("GCC unroll 16") for (int lane = 0; lane < LANES; ++lane) lanes[lane] = lane;
     return lanes + u32(first);
-}
-
-template <class Number> static inline double sum_lanes(Number value) {
-    double sum = 0;
-    for (int lane = 0; lane < LANES; ++lane) sum += value[lane];
-    return sum;
 }
 
 enum { PREFETCH_BYTES = 2048 };  // far enough to cross into the next page before the hardware would
@@ -67,32 +66,42 @@ template <class S> OPFORGE_HINT void prefetch(const void* base, i64 at) {
     __builtin_prefetch(reinterpret_cast<const void*>(u64(base) + at * sizeof(typename S::Stored)));
 }
 
-template <class F> OPFORGE_HINT void prefetch_packet(const Tensor& t, const void* grad, i64 at) {
-    at += PREFETCH_BYTES / sizeof(typename F::Param::Stored);
-    prefetch<typename F::Param>(t.param, at);
-    prefetch<typename F::Grad>(grad, at);
-    if (F::MASTER) prefetch<Storage<F32>>(t.master, at);
-    OPFORGE_UNROLL
-    for (int slot = 0; slot < F::FULL_SLOTS; ++slot) prefetch<typename F::State>(t.state[slot], at);
+template <class F, int READS> OPFORGE_HINT void prefetch_operands(const Tensor& t, const void* grad, i64 at) {
+    at += READS == GRAD ? 2 * PREFETCH_BYTES / sizeof(typename F::Grad::Stored)  // a lone stream moves faster
+                        : PREFETCH_BYTES / sizeof(typename F::Param::Stored);
+    if (has(READS, PARAM)) prefetch<typename F::Param>(t.param, at);
+    if (has(READS, GRAD)) prefetch<typename F::Grad>(grad, at);
+    if (has(READS, PARAM) && F::MASTER) prefetch<typename F::Master>(t.master, at);
+    OPFORGE_ELEMENT_SLOTS(if (has(READS, STATE << SLOT)) prefetch<SlotOf<F, SLOT>>(t.state[SLOT], at));
 }
 
-// Everything but the gradient and any row state.
-template <class F, class Span> static inline Packet<F> load_packet(const Tensor& t, i64 at, Span span) {
-    Packet<F> packet = {};
-    packet.param = load<typename F::Param>(t.param, at, span);
-    if (F::MASTER) packet.master = load<Storage<F32>>(t.master, at, span);
-    OPFORGE_UNROLL
-    for (int slot = 0; slot < F::FULL_SLOTS; ++slot) packet.state[slot] = load<typename F::State>(t.state[slot], at, span);
-    return packet;
+template <class F, class S, class Span> static inline typename F::Number load_number(const void* base, i64 at, Span span) {
+    return S::template decode<typename F::Number>(load<S>(base, at, span));
 }
 
-template <class F, class Span> static inline void store_state(const Tensor& t, i64 at, const Packet<F>& packet, Span span) {
-    OPFORGE_UNROLL
-    for (int slot = 0; slot < F::FULL_SLOTS; ++slot) store<typename F::State>(t.state[slot], at, packet.state[slot], span);
+// The weights and the elements' state.
+template <class F, int READS, class Span>
+static inline void read(Values<typename F::Number>& v, const Prepared<F>& c, const Tensor& t, i64 at, Span span) {
+    if constexpr (has(READS, PARAM)) {
+        typename F::Weights::Raw raw = {load<typename F::Param>(t.param, at, span), {}};
+        if constexpr (F::MASTER != 0) raw.master = load<typename F::Master>(t.master, at, span);
+        v.param = F::Weights::decode(raw, c.keys);
+    }
+    OPFORGE_ELEMENT_SLOTS(if constexpr (has(READS, STATE << SLOT)) {
+        v.state[SLOT] = load_number<F, SlotOf<F, SLOT>>(t.state[SLOT], at, span);
+    });
 }
 
-template <class F, class Span> static inline void store_packet(const Tensor& t, i64 at, const Packet<F>& packet, Span span) {
-    store<typename F::Param>(t.param, at, packet.param, span);
-    if (F::MASTER) store<Storage<F32>>(t.master, at, packet.master, span);
-    if (!Pipeline<F>::MEASURE_STORES_STATE) store_state<F>(t, at, packet, span);
+template <class F, int WRITES, class Span>
+static inline void write(const Values<typename F::Number>& v, const Prepared<F>& c, const Tensor& t, i64 at, Span span) {
+    const Bits index = indices_from(at);
+    if constexpr (has(WRITES, PARAM)) {
+        const typename F::Weights::Raw raw = F::Weights::encode(v.param, {c.keys, index, 0});
+        store<typename F::Param>(t.param, at, raw.param, span);
+        if constexpr (F::MASTER != 0) store<typename F::Master>(t.master, at, raw.master, span);
+    }
+    OPFORGE_ELEMENT_SLOTS(if constexpr (has(WRITES, STATE << SLOT)) {
+        typedef SlotOf<F, SLOT> S;
+        store<S>(t.state[SLOT], at, S::encode(v.state[SLOT], ElementNoise{c.keys, index, 1 + SLOT}), span);
+    });
 }

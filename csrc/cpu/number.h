@@ -45,3 +45,14 @@ static inline Doubles square_root(Doubles value) {
 static inline Floats widen(BF16, Halves raw) { return from_bits(as_upper_halves(raw)); }
 static inline Halves narrow(BF16, Floats value) { return upper_halves(round_to_upper_half(value)); }
 static inline Halves narrow_exact(BF16, Floats value) { return upper_halves(to_bits(value)); }
+static inline Halves narrow_exact(F16, Floats value) { return narrow(F16(), value); }
+
+#define OPFORGE_EACH_LANE_OF(x, value) for (int lane = 0; lane < LANES; ++lane) x[lane] = value; return x
+#define OPFORGE_FUNCTION_OF_1(name, c)                                                            \
+    static inline double name(double x) { return __builtin_##c(x); }                              \
+    static inline Floats name(Floats x) { OPFORGE_EACH_LANE_OF(x, __builtin_##c##f(x[lane])); }   \
+    static inline Doubles name(Doubles x) { OPFORGE_EACH_LANE_OF(x, __builtin_##c(x[lane])); }
+#define OPFORGE_FUNCTION_OF_2(name, c)                                                                               \
+    static inline double name(double x, double y) { return __builtin_##c(x, y); }                                    \
+    static inline Floats name(Floats x, Floats y) { OPFORGE_EACH_LANE_OF(x, __builtin_##c##f(x[lane], y[lane])); }   \
+    static inline Doubles name(Doubles x, Doubles y) { OPFORGE_EACH_LANE_OF(x, __builtin_##c(x[lane], y[lane])); }

@@ -1,110 +1,81 @@
 // One chunk of a dense tensor, by one block.
 #pragma once
-#include "memory.cuh"
+#include "sums.cuh"
 
-template <class F> struct Tiling {
-    enum { PER_THREAD = OPFORGE_CHUNK / THREADS };
-    // Neighbouring threads must touch neighbouring bytes, so the widest operand sets the pack's length.
-    static constexpr int larger(int a, int b) { return a > b ? a : b; }
-    enum {
-        WIDEST = larger(larger(sizeof(typename F::Param::Stored), sizeof(typename F::Grad::Stored)),
-                        larger(sizeof(typename F::State::Stored), F::MASTER ? 4 : 0))
-    };
-    enum { LENGTH = 16 / WIDEST < PER_THREAD ? 16 / WIDEST : PER_THREAD, PACKS = PER_THREAD / LENGTH };
-};
+// Neighbouring threads must touch neighbouring bytes, so the widest operand sets the pack's length.
+template <class F> constexpr int widest_operand() {
+    int sizes[] = {sizeof(typename F::Param::Stored), sizeof(typename F::Grad::Stored),
+                   F::MASTER ? sizeof(typename F::Master::Stored) : 0};
+    int widest = 0;
+    for (int size : sizes) widest = size > widest ? size : widest;
+    OPFORGE_ELEMENT_SLOTS(constexpr int size = sizeof(typename SlotOf<F, SLOT>::Stored); widest = size > widest ? size : widest);
+    return widest;
+}
 
-// Calls visit(packs, at, sums) for this thread's share of the chunk, and returns its sums. Unaligned
-// tensors and tails go one element at a time, in the same order, so that sums do not depend on addresses.
-template <class F, class Visit>
-static inline Pair<typename F::Scalar> each_pack(const Tensor& t, const void* grad, i64 chunk, Visit visit) {
-    enum { LENGTH = Tiling<F>::LENGTH, PACKS = Tiling<F>::PACKS, STRIDE = THREADS * LENGTH };
+// Runs the pass on this thread's share of the chunk, and calls use(values) for each element. Unaligned tensors
+// and tails go one element at a time, in the same order, so that sums do not depend on addresses.
+template <class F, class Pass, bool AGAIN, class Use>
+static inline void each_element(const Prepared<F>& c, const Tensor& t, const void* grad, i64 chunk, Use use) {
+    typedef typename F::Scalar Scalar;
+    constexpr int READS = int(Pass::READS) | (AGAIN ? int(Pass::WRITES) : 0), WRITES = AGAIN ? 0 : int(Pass::WRITES);
+    constexpr int LENGTH = 16 / widest_operand<F>(), PACKS = OPFORGE_CHUNK / THREADS / LENGTH, STRIDE = THREADS * LENGTH;
     const i64 first = (chunk - t.first_chunk) * OPFORGE_CHUNK + threadIdx.x * LENGTH;
-    const i64 packed_end = Packs<F, LENGTH>::fit(t, grad) ? t.size / LENGTH * LENGTH : 0;
-    Pair<typename F::Scalar> sums = {};
+    const i64 packed_end = !AGAIN && Packs<F, LENGTH>::fit(t, grad) ? t.size / LENGTH * LENGTH : 0;
 
-    Packs<F, LENGTH> packs[PACKS];
-    OPFORGE_UNROLL
-    for (int pack = 0; pack < PACKS; ++pack) {
-        if (first + pack * STRIDE < packed_end) {
-            packs[pack].grad.load(grad, first + pack * STRIDE);
-            packs[pack].load(t, first + pack * STRIDE);
+    auto load = [&](auto& packs, i64 at) {
+        if (has(READS, GRAD)) packs.grad.load(grad, at);
+        packs.template load<READS>(t, at);
+    };
+    auto run = [&](auto& packs, i64 at) {
+        OPFORGE_UNROLL
+        for (int lane = 0; lane < packs.LENGTH; ++lane) {
+            Values<Scalar> v = {};
+            packs.template decode<READS>(v, c, lane);
+            if (has(READS, GRAD)) v.grad = F::Grad::template decode<Scalar>(packs.grad[lane]) * c.grad_factor;
+            v = Pass::run(c.rule, v, AGAIN);
+            use(v);
+            packs.template encode<WRITES>(v, c, lane, u32(at) + lane);
         }
-    }
-    OPFORGE_UNROLL
-    for (int pack = 0; pack < PACKS; ++pack) {
-        if (first + pack * STRIDE < packed_end) visit(packs[pack], first + pack * STRIDE, sums);
-    }
-    if (first + (PACKS - 1) * STRIDE < packed_end) return sums;
+        packs.template store<WRITES>(t, at);
+        if (F::OUTPUT && has(WRITES, PARAM)) packs.output.store(t.output, at);
+    };
 
+    if constexpr (!AGAIN) {
+        Packs<F, LENGTH> packs[PACKS];
+        OPFORGE_UNROLL
+        for (int pack = 0; pack < PACKS; ++pack) {
+            if (first + pack * STRIDE < packed_end) load(packs[pack], first + pack * STRIDE);
+        }
+        OPFORGE_UNROLL
+        for (int pack = 0; pack < PACKS; ++pack) {
+            if (first + pack * STRIDE < packed_end) run(packs[pack], first + pack * STRIDE);
+        }
+        if (first + (PACKS - 1) * STRIDE < packed_end) return;
+    }
     _Pragma("unroll 1") for (int element = 0; element < PACKS * LENGTH; ++element) {
         const i64 at = first + element / LENGTH * STRIDE + element % LENGTH;
         if (at < packed_end || at >= t.size) continue;
         Packs<F, 1> single;
-        single.grad.load(grad, at);
-        single.load(t, at);
-        visit(single, at, sums);
+        load(single, at);
+        run(single, at);
     }
-    return sums;
 }
 
-template <class F, int N> static constexpr int length_of(const Packs<F, N>*) { return N; }
-#define OPFORGE_EACH_LANE(packs) OPFORGE_UNROLL for (int lane = 0; lane < length_of(&packs); ++lane)
-
-template <class F> static inline void update_chunk(const Job& job, i64 chunk) {
+template <class F, class Pass> static inline void update_dense(const Job& job, i64 chunk) {
     const i64 owner = job.owners[chunk];
     const Prepared<F> c = prepared_of<F>(job, owner);
     const Tensor t = job.tensors[owner];
     const void* grad = job.grads[owner];
-    if (!c.active) return;
-    each_pack<F>(t, grad, chunk, [&](auto& packs, i64 at, auto&) {
-        OPFORGE_EACH_LANE(packs) {
-            Packet<F> in = packs.get(lane);
-            packs.set(lane, Pipeline<F>::update(c, in, Pipeline<F>::grad_of(in), 0, u32(at) + lane));
-        }
-        packs.store(t, at);
-        if (F::OUTPUT) packs.output.store(t.output, at);
+    if (c.active) each_element<F, Pass, false>(c, t, grad, chunk, [](const auto&) {});
+}
+
+template <class F, class Pass> static inline void measure_dense(const Job& job, i64 block) {
+    // Backwards, so that what this pass reads last is still in L2 when the update starts.
+    const i64 chunk = job.chunk_count - 1 - block, owner = job.owners[chunk];
+    const Prepared<F> c = prepared_for<F, Pass>(job, owner);
+    const Tensor t = job.tensors[owner];
+    const void* grad = job.grads[owner];
+    store_terms<F, Pass>(job.partials + SUM_WIDTH * chunk, [&](auto again, auto use) {
+        if (c.active) each_element<F, Pass, decltype(again)::VALUE>(c, t, grad, chunk, use);
     });
 }
-
-// The passes before the update go backwards, so that what they read last is still in L2 when it starts.
-static inline i64 backwards(const Job& job, i64 chunk) { return job.chunk_count - 1 - chunk; }
-
-template <class F> static inline void square_grad_chunk(const Job& job, i64 block) {
-    typedef typename F::Scalar Scalar;
-    const i64 chunk = backwards(job, block), owner = job.owners[chunk];
-    const Tensor t = job.tensors[owner];
-    const void* grad = job.grads[owner];
-    Pair<Scalar> squares = {};
-    if (grad) {
-        const Scalar factor = grad_factor_of(job, owner);
-        squares = each_pack<F>(t, grad, chunk, [&](auto& packs, i64, auto& sums) {
-            OPFORGE_EACH_LANE(packs) {
-                Scalar value = Pipeline<F>::grad_of(packs.get(lane)) * factor;
-                sums.first += value * value;
-            }
-        });
-    }
-    store_block_sums(squares.first, Scalar(0), job.partials + 2 * chunk);
-}
-
-#if OPFORGE_NEEDS_NORMS
-template <class F> static inline void measure_chunk(const Job& job, i64 block) {
-    const i64 chunk = backwards(job, block), owner = job.owners[chunk];
-    const Prepared<F> c = prepared_of<F>(job, owner);
-    const Tensor t = job.tensors[owner];
-    const void* grad = job.grads[owner];
-    Pair<typename F::Scalar> squares = {};
-    if (c.active) {
-        squares = each_pack<F>(t, grad, chunk, [&](auto& packs, i64 at, auto& sums) {
-            OPFORGE_EACH_LANE(packs) {
-                Measured<F> out = Pipeline<F>::measure(c, packs.get(lane));
-                sums.first += out.squares.first;
-                sums.second += out.squares.second;
-                packs.set(lane, out.packet);
-            }
-            if (Pipeline<F>::MEASURE_STORES_STATE) packs.store_state(t, at);
-        });
-    }
-    store_block_sums(squares.first, squares.second, job.partials + 2 * chunk);
-}
-#endif

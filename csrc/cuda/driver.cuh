@@ -1,31 +1,27 @@
 // The CUDA driver: one block for each chunk of any number of tensors, found through a table on the device.
 #pragma once
+
+namespace opforge {
 #include "dense.cuh"
 #include "rows.cuh"
 
 static inline i64 thread_index() { return i64(blockIdx.x) * THREADS + threadIdx.x; }
 
-#define OPFORGE_KERNEL(name, walk, ...) \
-    extern "C" __global__ void __launch_bounds__(THREADS) name(const Job job) { walk(job, __VA_ARGS__); }
-#define each_chunk(job, ...) __VA_ARGS__(job, blockIdx.x)
-#define each_tensor(job, ...) \
-    if (thread_index() < job.tensor_count) __VA_ARGS__(job, thread_index())
-
-extern "C" __global__ void __launch_bounds__(THREADS) find_owners(const Job job) {
-    if (thread_index() < job.chunk_count) find_owner(job, thread_index());
-}
-
-// One block for each tensor.
-extern "C" __global__ void __launch_bounds__(THREADS) reduce(const Job job) {
-    const i64 tensor = blockIdx.x, end = end_chunk_of(job, tensor);
+static inline void reduce_tensor(const Job& job, i64 tensor) {
+    const i64 end = end_chunk_of(job, tensor);
     const double2* partials = reinterpret_cast<const double2*>(job.partials);
-    double first = 0, second = 0;
+    double sums[SUM_WIDTH] = {};
     _Pragma("unroll 16") for (i64 chunk = job.tensors[tensor].first_chunk + threadIdx.x; chunk < end; chunk += THREADS) {
-        const double2 partial = partials[chunk];
-        first += partial.x;
-        second += partial.y;
+        OPFORGE_UNROLL
+        for (int pair = 0; pair < SUM_WIDTH / 2; ++pair) {
+            const double2 partial = partials[chunk * (SUM_WIDTH / 2) + pair];
+            sums[2 * pair] += partial.x;
+            sums[2 * pair + 1] += partial.y;
+        }
     }
-    store_block_sums(first, second, job.sums + 2 * tensor);
+    int unused = 0;
+    const double total = sum_over_block<SUM_WIDTH>(sums, unused);
+    if (threadIdx.x < SUM_WIDTH) sums_of(job, job.pass, tensor)[threadIdx.x] = total;
 }
 
 // The table travels as kernel arguments. They are copied at launch, so no host buffer has to outlive the
@@ -36,12 +32,25 @@ template <int CAPACITY> struct Parcel {
     u64 words[CAPACITY];
 };
 
-#define OPFORGE_WRITE_KERNEL(name, capacity)                                                    \
-    extern "C" __global__ void name(const __grid_constant__ Parcel<capacity> parcel) {          \
-        if (thread_index() < parcel.count) parcel.destination[thread_index()] = parcel.words[thread_index()]; \
+template <int CAPACITY> static inline void write_parcel(const Parcel<CAPACITY>& parcel) {
+    if (thread_index() < parcel.count) parcel.destination[thread_index()] = parcel.words[thread_index()];
+}
+}  // namespace opforge
+
+#define OPFORGE_KERNEL(name) extern "C" __global__ void __launch_bounds__(opforge::THREADS) name(const opforge::Job job)
+#define OPFORGE_CHUNK_KERNEL(name, F, ...) \
+    OPFORGE_KERNEL(name) { opforge::__VA_ARGS__(job, blockIdx.x); }
+#define OPFORGE_TENSOR_KERNEL(name, F, ...)                                                            \
+    OPFORGE_KERNEL(name) {                                                                             \
+        if (opforge::thread_index() < job.tensor_count) opforge::__VA_ARGS__(job, opforge::thread_index()); \
     }
 
-OPFORGE_WRITE_KERNEL(write_small, 500)
-OPFORGE_WRITE_KERNEL(write_large, 4090)
+OPFORGE_KERNEL(find_owners) {
+    if (opforge::thread_index() < job.chunk_count) opforge::find_owner(job, opforge::thread_index());
+}
 
-#include "../common/kernels.h"
+// One block for each tensor.
+OPFORGE_KERNEL(reduce) { opforge::reduce_tensor(job, blockIdx.x); }
+
+extern "C" __global__ void write_small(const __grid_constant__ opforge::Parcel<500> parcel) { write_parcel(parcel); }
+extern "C" __global__ void write_large(const __grid_constant__ opforge::Parcel<4090> parcel) { write_parcel(parcel); }

@@ -2,7 +2,7 @@
 #pragma once
 #include "../common/table.h"
 
-enum { THREADS = 256, WARP = 32 };  // as in ops/runtime/cuda.py
+enum { THREADS = 256, WARP = 32 };  // as in ops/runtime/drivers/cuda.py
 
 template <int BYTES> struct Word { typedef uint4 Type; };
 template <> struct Word<8> { typedef uint2 Type; };
@@ -37,81 +37,64 @@ template <class T, int N> struct Pack {
     T& operator[](int lane) { return lanes[lane]; }
 };
 
-// N Packets, laid out as they are in memory.
+// A pack for each of the first COUNT slots, in that slot's own format.
+template <class F, int N, int COUNT> struct SlotPacks : SlotPacks<F, N, COUNT - 1> {
+    Pack<typename SlotOf<F, COUNT - 1>::Stored, N> pack;
+};
+template <class F, int N> struct SlotPacks<F, N, 0> {};
+
+// N neighbouring elements of every operand, as they are in memory.
 template <class F, int N> struct Packs {
+    typedef typename F::Scalar Scalar;
     typedef Pack<typename F::Param::Stored, N> ParamPack;
+    typedef Pack<typename F::Master::Stored, N> MasterPack;
     typedef Pack<typename F::Grad::Stored, N> GradPack;
-    typedef Pack<typename F::State::Stored, N> StatePack;
+    enum { LENGTH = N };
 
     ParamPack param;
+    MasterPack master;
     GradPack grad, output;
-    Pack<float, N> master;
-    StatePack state[MAX_SLOTS];
+    SlotPacks<F, N, SLOT_COUNT> slots;
+
+    template <int SLOT> auto& state() { return static_cast<SlotPacks<F, N, SLOT + 1>&>(slots).pack; }
 
     static bool fit(const Tensor& t, const void* grad) {
         bool aligned = ParamPack::fits(t.param) & GradPack::fits(grad);
-        if (F::MASTER) aligned &= Pack<float, N>::fits(t.master);
+        if (F::MASTER) aligned &= MasterPack::fits(t.master);
         if (F::OUTPUT) aligned &= GradPack::fits(t.output);
-        OPFORGE_UNROLL
-        for (int slot = 0; slot < F::FULL_SLOTS; ++slot) aligned &= StatePack::fits(t.state[slot]);
+        OPFORGE_ELEMENT_SLOTS(aligned &= Pack<typename SlotOf<F, SLOT>::Stored, N>::fits(t.state[SLOT]));
         return aligned;
     }
 
-    // Everything but the gradient and any row state.
-    void load(const Tensor& t, i64 at) {
-        param.load(t.param, at);
-        if (F::MASTER) master.load(t.master, at);
-        OPFORGE_UNROLL
-        for (int slot = 0; slot < F::FULL_SLOTS; ++slot) state[slot].load(t.state[slot], at);
+    // These four deal with the weights and the elements' state.
+    template <int READS> void load(const Tensor& t, i64 at) {
+        if (has(READS, PARAM)) param.load(t.param, at);
+        if (has(READS, PARAM) && F::MASTER) master.load(t.master, at);
+        OPFORGE_ELEMENT_SLOTS(if (has(READS, STATE << SLOT)) state<SLOT>().load(t.state[SLOT], at));
     }
 
-    void store_state(const Tensor& t, i64 at) const {
-        OPFORGE_UNROLL
-        for (int slot = 0; slot < F::FULL_SLOTS; ++slot) state[slot].store(t.state[slot], at);
+    template <int WRITES> void store(const Tensor& t, i64 at) {
+        if (has(WRITES, PARAM)) param.store(t.param, at);
+        if (has(WRITES, PARAM) && F::MASTER) master.store(t.master, at);
+        OPFORGE_ELEMENT_SLOTS(if (has(WRITES, STATE << SLOT)) state<SLOT>().store(t.state[SLOT], at));
     }
 
-    void store(const Tensor& t, i64 at) const {
-        param.store(t.param, at);
-        if (F::MASTER) master.store(t.master, at);
-        if (!Pipeline<F>::MEASURE_STORES_STATE) store_state(t, at);
+    template <int READS> void decode(Values<Scalar>& v, const Prepared<F>& c, int lane) {
+        if (has(READS, PARAM)) v.param = F::Weights::decode({param[lane], F::MASTER ? master[lane] : 0}, c.keys);
+        OPFORGE_ELEMENT_SLOTS(if (has(READS, STATE << SLOT)) {
+            v.state[SLOT] = SlotOf<F, SLOT>::template decode<Scalar>(state<SLOT>()[lane]);
+        });
     }
 
-    Packet<F> get(int lane) {
-        Packet<F> packet = {};
-        packet.param = param[lane];
-        if (!F::ROWS) packet.grad = grad[lane];
-        if (F::MASTER) packet.master = master[lane];
-        OPFORGE_UNROLL
-        for (int slot = 0; slot < F::FULL_SLOTS; ++slot) packet.state[slot] = state[slot][lane];
-        return packet;
-    }
-
-    void set(int lane, const Packet<F>& packet) {
-        param[lane] = packet.param;
-        if (F::MASTER) master[lane] = packet.master;
-        if (F::OUTPUT) output[lane] = packet.output;
-        OPFORGE_UNROLL
-        for (int slot = 0; slot < F::FULL_SLOTS; ++slot) state[slot][lane] = packet.state[slot];
+    template <int WRITES> void encode(const Values<Scalar>& v, const Prepared<F>& c, int lane, u32 index) {
+        if (has(WRITES, PARAM)) {
+            const typename F::Weights::Raw raw = F::Weights::encode(v.param, {c.keys, index, 0});
+            param[lane] = raw.param;
+            if (F::MASTER) master[lane] = raw.master;
+            if (F::OUTPUT) output[lane] = F::Grad::encode(v.output, 0);
+        }
+        OPFORGE_ELEMENT_SLOTS(if (has(WRITES, STATE << SLOT)) {
+            state<SLOT>()[lane] = SlotOf<F, SLOT>::encode(v.state[SLOT], ElementNoise{c.keys, index, 1 + SLOT});
+        });
     }
 };
-
-// Sums over the block in a fixed order, and has its first thread write the two results.
-template <class T> static inline void store_block_sums(T first, T second, double* results) {
-    __shared__ T warp_sums[2][THREADS / WARP];
-    OPFORGE_UNROLL
-    for (int distance = WARP / 2; distance > 0; distance /= 2) {
-        first += __shfl_down_sync(~0u, first, distance);
-        second += __shfl_down_sync(~0u, second, distance);
-    }
-    if (threadIdx.x % WARP == 0) {
-        warp_sums[0][threadIdx.x / WARP] = first;
-        warp_sums[1][threadIdx.x / WARP] = second;
-    }
-    __syncthreads();
-    if (threadIdx.x < 2) {
-        T sum = 0;
-        OPFORGE_UNROLL
-        for (int warp = 0; warp < THREADS / WARP; ++warp) sum += warp_sums[threadIdx.x][warp];
-        results[threadIdx.x] = sum;
-    }
-}

@@ -43,3 +43,12 @@ static inline Halves narrow(F16, Floats value) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(raw) : "f"(value));
     return raw;
 }
+
+template <class Type> static inline Halves narrow_exact(Type type, Floats value) { return narrow(type, value); }
+
+#define OPFORGE_FUNCTION_OF_1(name, c)                    \
+    static inline float name(float x) { return c##f(x); } \
+    static inline double name(double x) { return c(x); }
+#define OPFORGE_FUNCTION_OF_2(name, c)                                \
+    static inline float name(float x, float y) { return c##f(x, y); } \
+    static inline double name(double x, double y) { return c(x, y); }

@@ -1,8 +1,7 @@
-// One chunk of the sorted positions of a gradient that names rows. Each position has a team of
-// neighbouring threads, a warp at most, that moves N columns a thread at a time.
+// One chunk of a tensor's positions (common/rows.h). Each position has a team of neighbouring threads, a warp at
+// most, that moves N columns a thread at a time.
 #pragma once
-#include "../common/runs.h"
-#include "dense.cuh"
+#include "sums.cuh"
 
 template <class F, int N> struct RowTeam {
     typedef typename F::Scalar Scalar;
@@ -10,6 +9,7 @@ template <class F, int N> struct RowTeam {
 
     const Tensor tensor;
     const Rows rows;
+    const RowShape shape;
     const void* const grad;
     const int size, member;
     const i64 position;
@@ -17,17 +17,18 @@ template <class F, int N> struct RowTeam {
     RowTeam(const Job& job, i64 chunk, i64 owner)
         : tensor(job.tensors[owner]),
           rows(job.rows[owner]),
+          shape(rows.shape),
           grad(job.grads[owner]),
           size(THREADS / int(rows.positions_per_chunk)),
           member(threadIdx.x % size),
           position((chunk - tensor.first_chunk) * rows.positions_per_chunk + threadIdx.x / size) {}
 
-    Run run() const { return run_at(rows.ids, rows.count, rows.table_rows, position); }
-    i64 grad_offset(i64 at) const { return (rows.order ? rows.order[at] : at) * rows.width; }
+    i64 grad_offset(i64 at) const { return (rows.order ? rows.order[at] : at) * shape.width; }
     u32 mask() const { return (~0u >> (WARP - size)) << (threadIdx.x % WARP - member); }
+    static Scalar* scalars(void* base) { return static_cast<Scalar*>(base); }
 
     template <class Visit> void each_column(Visit visit) const {
-        _Pragma("unroll 1") for (i64 column = member * N; column < rows.width; column += size * N) visit(column);
+        _Pragma("unroll 1") for (i64 column = member * N; column < shape.width; column += size * N) visit(column);
     }
 
     // Most runs are one position long. Unrolling for them would double the registers, and halve the rows in flight.
@@ -45,7 +46,7 @@ template <class F, int N> struct RowTeam {
         add_positions<1>(sums, run.begin, run.tiles_begin, column);
         _Pragma("unroll 1") for (i64 at = run.tiles_begin; at < run.tiles_end; at += TILE) {
             Sums tile;
-            tile.load(rows.tile_sums, at / TILE * rows.width + column);
+            tile.load(rows.partials, at / TILE * shape.width + column);
             OPFORGE_UNROLL
             for (int lane = 0; lane < N; ++lane) sums[lane] += tile[lane];
         }
@@ -53,90 +54,137 @@ template <class F, int N> struct RowTeam {
         return sums;
     }
 
-    // This thread's share of the row's sum of squares.
-    Scalar own_squares(const Run& run, Scalar factor) const {
-        Scalar squares = 0;
-        each_column([&](i64 column) {
-            Sums sums = summed_grad(run, column);
-            OPFORGE_UNROLL
-            for (int lane = 0; lane < N; ++lane) squares += (sums[lane] * factor) * (sums[lane] * factor);
-        });
-        return squares;
-    }
-
     void sum_tile() const {
-        if (!tile_starts_at(rows.ids, rows.count, position)) return;
+        if (!tile_starts_at(rows.ids, shape.count, position)) return;
         each_column([&](i64 column) {
             Sums sums = {};
             add_positions<4>(sums, position, position + TILE, column);
-            sums.store(rows.tile_sums, position / TILE * rows.width + column);
+            sums.store(rows.partials, position / TILE * shape.width + column);
         });
     }
 
-    void update(const Prepared<F>& c) const {
-        typedef typename F::State::Stored StoredState;
-        const Run own = run();
-        if (own.begin == own.end) return;
-        const i64 row = rows.ids ? rows.ids[position] : position, offset = row * rows.width;
-        StoredState* row_state = nullptr;
-        StoredState old_row_state = 0;
-        Scalar mean_square = 0;
-        if constexpr (F::ROW_STATE != 0) {
-            row_state = static_cast<StoredState*>(tensor.state[F::FULL_SLOTS]) + row;
-            old_row_state = *row_state;
-            mean_square = own_squares(own, c.grad_factor);
-            for (int distance = size / 2; distance > 0; distance /= 2) {
-                mean_square += __shfl_xor_sync(mask(), mean_square, distance);
-            }
-            mean_square /= Scalar(rows.width);
-            __syncwarp(mask());  // every member has read the row's state before the first overwrites it
-        }
+    // Runs the pass on this thread's elements of the row, stores all but the row's own state, and calls
+    // use(values, column).
+    template <class Pass, bool AGAIN, class Use>
+    void each_element_of(const Prepared<F>& c, const Row& row, const Values<Scalar>& of_row, Use use) const {
+        constexpr int READS = int(Pass::READS) | (AGAIN ? int(Pass::WRITES) : 0), WRITES = AGAIN ? 0 : int(Pass::WRITES);
         each_column([&](i64 column) {
+            const i64 at = row.index * shape.width + column;
             Packs<F, N> packs;
-            packs.load(tensor, offset + column);
-            Sums sums = summed_grad(own, column);
-            OPFORGE_EACH_LANE(packs) {
-                Packet<F> in = packs.get(lane);
-                if constexpr (F::ROW_STATE != 0) in.state[F::FULL_SLOTS] = old_row_state;
-                Packet<F> out = Pipeline<F>::update(c, in, sums[lane], mean_square, u32(offset + column) + lane);
-                packs.set(lane, out);
-                if constexpr (F::ROW_STATE != 0) {
-                    if (column + lane == 0) *row_state = out.state[F::FULL_SLOTS];
+            packs.template load<READS>(tensor, at);
+            Sums grads = has(READS, GRAD) ? summed_grad(row.run, column) : Sums{};
+            OPFORGE_UNROLL
+            for (int lane = 0; lane < N; ++lane) {
+                const i64 in_matrix = row.matrix * shape.width + column + lane;
+                Values<Scalar> v = of_row;
+                packs.template decode<READS>(v, c, lane);
+                v.grad = grads[lane] * c.grad_factor;
+                OPFORGE_COLUMN_SLOTS(if (has(READS, STATE << SLOT)) v.state[SLOT] = scalars(tensor.state[SLOT])[in_matrix]);
+                OPFORGE_UNROLL
+                for (int sum = 0; sum < COLUMN_SUM_COUNT; ++sum) {
+                    v.column_sums[sum] = scalars(rows.column_sums)[column_sums_at(shape, row.matrix, sum) + column + lane];
                 }
+                v = Pass::run(c.rule, v, AGAIN);
+                packs.template encode<WRITES>(v, c, lane, u32(at) + lane);
+                OPFORGE_COLUMN_SLOTS(if (has(WRITES, STATE << SLOT)) scalars(tensor.state[SLOT])[in_matrix] = v.state[SLOT]);
+                use(v, column + lane);
             }
-            packs.store(tensor, offset + column);
-            for (i64 at = own.begin; F::OUTPUT && at < own.end; ++at) {
-                packs.output.store(tensor.output, grad_offset(at) + column);
+            packs.template store<WRITES>(tensor, at);
+            for (i64 named = row.run.begin; F::OUTPUT && has(WRITES, PARAM) && named < row.run.end; ++named) {
+                packs.output.store(tensor.output, grad_offset(named) + column);
             }
+        });
+    }
+
+    // What all of a row's elements share: its state and its means.
+    template <class Pass> Values<Scalar> values_of(const Prepared<F>& c, const Row& row) const {
+        Values<Scalar> of_row = {};
+        OPFORGE_ROW_SLOTS(if (!visits_matrices<Pass>()) {
+            typedef SlotOf<F, SLOT> S;
+            of_row.state[SLOT] = S::template decode<Scalar>(static_cast<typename S::Stored*>(tensor.state[SLOT])[row.index]);
+        });
+        OPFORGE_ROW_MEANS(if constexpr (has(Pass::ROW_MEANS, 1 << MEAN)) {
+            Scalar sum = 0;
+            each_element_of<Mean, false>(c, row, of_row, [&](const Values<Scalar>& v, i64) { sum += v.terms[0]; });
+            for (int distance = size / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(mask(), sum, distance);
+            of_row.row_means[MEAN] = sum / Scalar(shape.width);
+        });
+        // Every member has read the row's state before the first overwrites it.
+        if (has(Pass::WRITES, ROW_STATE)) __syncwarp(mask());
+        return of_row;
+    }
+
+    template <class Pass, class Visit> void each_row(const Prepared<F>& c, Visit visit) const {
+        _Pragma("unroll 1") for (i64 turn = 0; turn < rows_per_position<Pass>(shape); ++turn) {
+            const Row row = row_at<Pass>(shape, rows.ids, position, turn);
+            if (row.exists) visit(row, values_of<Pass>(c, row), turn);
+        }
+    }
+
+    template <class Pass, bool AGAIN, class Use> void measure(const Prepared<F>& c, Use use) const {
+        each_row<Pass>(c, [&](const Row& row, const Values<Scalar>& of_row, i64 turn) {
+            each_element_of<Pass, AGAIN>(c, row, of_row, [&](const Values<Scalar>& v, i64 column) {
+                use(v);
+                OPFORGE_UNROLL
+                for (int term = 0; term < (AGAIN ? 0 : Pass::COLUMN_TERMS); ++term) {
+                    Scalar& sum = scalars(rows.partials)[band_sums_at<Pass>(shape, position, term) + column];
+                    sum = (turn > 0 ? sum : 0) + v.column_terms[term];
+                }
+            });
+        });
+    }
+
+    template <class Pass> void update(const Prepared<F>& c) const {
+        each_row<Pass>(c, [&](const Row& row, const Values<Scalar>& of_row, i64) {
+            each_element_of<Pass, false>(c, row, of_row, [&](const Values<Scalar>& v, i64 column) {
+                // A row's state takes the noise of its first element.
+                OPFORGE_ROW_SLOTS(if (has(Pass::WRITES, STATE << SLOT) && column == 0) {
+                    typedef SlotOf<F, SLOT> S;
+                    const ElementNoise noise = {c.keys, u32(row.index * shape.width), 1 + SLOT};
+                    static_cast<typename S::Stored*>(tensor.state[SLOT])[row.index] = S::encode(v.state[SLOT], noise);
+                });
+            });
         });
     }
 };
 
 template <class F, class Visit> static inline void with_row_team(const Job& job, i64 chunk, Visit visit) {
     const i64 owner = job.owners[chunk];
-    if (job.rows[owner].width % 4 == 0 && Packs<F, 4>::fit(job.tensors[owner], job.grads[owner])) {
+    if (job.rows[owner].shape.width % 4 == 0 && Packs<F, 4>::fit(job.tensors[owner], job.grads[owner])) {
         visit(RowTeam<F, 4>(job, chunk, owner), owner);
     } else {
         visit(RowTeam<F, 1>(job, chunk, owner), owner);
     }
 }
 
-template <class F> static inline void sum_tiles_chunk(const Job& job, i64 chunk) {
+template <class F> static inline void sum_tiles(const Job& job, i64 chunk) {
     with_row_team<F>(job, chunk, [&](const auto& team, i64) { team.sum_tile(); });
 }
 
-template <class F> static inline void square_rows_chunk(const Job& job, i64 chunk) {
-    typename F::Scalar squares = 0;
-    with_row_team<F>(job, chunk, [&](const auto& team, i64 owner) {
-        const Run run = team.run();
-        if (run.begin != run.end) squares = team.own_squares(run, grad_factor_of(job, owner));
+template <class F, class Pass> static inline void measure_rows(const Job& job, i64 chunk) {
+    const i64 owner = job.owners[chunk];
+    const Prepared<F> c = prepared_for<F, Pass>(job, owner);
+    store_terms<F, Pass>(job.partials + SUM_WIDTH * chunk, [&](auto again, auto use) {
+        if (!c.active) return;
+        // A repeated pass reads back what each thread stored, which the barrier of the sums has made visible to all.
+        if constexpr (decltype(again)::VALUE) {
+            RowTeam<F, 1>(job, chunk, owner).template measure<Pass, true>(c, use);
+        } else {
+            with_row_team<F>(job, chunk, [&](const auto& team, i64) { team.template measure<Pass, false>(c, use); });
+        }
     });
-    store_block_sums(squares, typename F::Scalar(0), job.partials + 2 * chunk);
 }
 
-template <class F> static inline void update_rows_chunk(const Job& job, i64 chunk) {
+template <class F, class Pass> static inline void sum_bands(const Job& job, i64 chunk) {
+    const RowTeam<F, 1> team(job, chunk, job.owners[chunk]);
+    if (!prepared_of<F>(job, job.owners[chunk]).active) return;
+    add_bands<Pass, typename F::Scalar>(team.shape, team.scalars(team.rows.partials), team.scalars(team.rows.column_sums),
+                                        team.position, team.member, team.size);
+}
+
+template <class F, class Pass> static inline void update_rows(const Job& job, i64 chunk) {
     with_row_team<F>(job, chunk, [&](const auto& team, i64 owner) {
         const Prepared<F> c = prepared_of<F>(job, owner);
-        if (c.active) team.update(c);
+        if (c.active) team.template update<Pass>(c);
     });
 }

@@ -7,7 +7,8 @@ struct DLTensor {
     void* data;
     u32 device_type, device_id;
     int ndim;
-    u32 dtype;
+    unsigned char type_code, bits;
+    u16 lanes;
     const i64* shape;
     const i64* strides;
     u64 byte_offset;
@@ -24,9 +25,8 @@ struct Host {
     void (*release)(void* object);
     int (*is_subtype)(void* type, void* base);
     u64 no_memory;
-    // Which word of a Python tensor points to its TensorImpl, and which word of that to its storage.
-    // They only steer prefetches, and are 0 where unknown.
-    u64 impl_word, storage_word;
+    // What DLPack does not tell is read from torch's own records. These are the TensorPlaces of opforge/torch_private.py.
+    u64 impl_word, storage_word, offset_word, keys_word, odd_keys, bytes_word;
 };
 
 enum { BATCH = 32, CACHE_LINE = 64, IMPL_LINES = 4, STORAGE_LINES = 2 };
@@ -50,6 +50,19 @@ static inline void prefetch(void* start, int lines) {
     for (int line = 0; line < lines; ++line) __builtin_prefetch(reinterpret_cast<void*>(u64(start) + line * CACHE_LINE));
 }
 
+// Lazy negation, a dispatch in Python and the like; and in the lowest bit, whether the storage is too small.
+static inline u64 oddities_of(const Host* host, void* item, const DLTensor& view) {
+    void* impl = word_of(item, host->impl_word);
+    u64 last = u64(word_of(impl, host->offset_word));
+    bool is_empty = false;
+    for (int dim = 0; dim < view.ndim; ++dim) {
+        last += (view.shape[dim] - 1) * view.strides[dim];
+        is_empty |= view.shape[dim] == 0;
+    }
+    const u64 needed = (last + 1) * view.bits / 8, held = u64(word_of(word_of(impl, host->storage_word), host->bytes_word));
+    return (u64(word_of(impl, host->keys_word)) & host->odd_keys) << 1 | (!is_empty && needed > held);
+}
+
 // By the time of a step, the tensors' records have left the cache. Following one link for a whole batch
 // overlaps the misses.
 static bool describe_batch(const Host* host, void** items, i64 count, u64* addresses, u64* layouts) {
@@ -58,19 +71,20 @@ static bool describe_batch(const Host* host, void** items, i64 count, u64* addre
             items[at] = nullptr;
         } else if (!items[at] || !is_tensor(host, items[at])) {
             return false;
-        } else if (host->impl_word) {
+        } else {
             prefetch(word_of(items[at], host->impl_word), IMPL_LINES);
         }
     }
-    for (i64 at = 0; host->storage_word && at < count; ++at) {
+    for (i64 at = 0; at < count; ++at) {
         prefetch(word_of(word_of(items[at], host->impl_word), host->storage_word), STORAGE_LINES);
     }
     for (i64 at = 0; at < count; ++at) {
         if (!items[at]) continue;
         DLTensor view;
         if (host->view_tensor(items[at], &view) != 0) return false;
-        u64 hash = absorb(u64(view.device_type) << 32 | view.device_id, u64(view.ndim) << 33 | u64(!view.data) << 32);
-        hash = absorb(hash, view.dtype);
+        u64 hash = absorb(u64(view.device_type) << 32 | view.device_id,
+                          u64(view.ndim) << 33 | u64(!view.data) << 32 | view.type_code << 8 | view.bits);
+        hash = absorb(hash, oddities_of(host, items[at], view));
         for (int dim = 0; dim < view.ndim; ++dim) hash = absorb(absorb(hash, view.shape[dim]), view.strides[dim]);
         addresses[at] = view.data ? u64(view.data) + view.byte_offset : host->no_memory;
         layouts[at] = hash | 1;

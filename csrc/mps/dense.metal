@@ -12,48 +12,33 @@ template <class F> static inline Share share_of(Job<F> job) {
     return {start + job.lane, end < size ? end : size};
 }
 
-template <class F> static inline void update_dense(Job<F> job, threadgroup float*) {
+template <class Pass, class F> static inline Values<float> run_element(Job<F> job, Prepared<F> c, i64 at) {
+    Values<float> v = read<Pass::READS>(job, c, at, Values<float>());
+    if (has(Pass::READS, GRAD)) v.grad = load_grad(job, at) * c.grad_factor;
+    v = Pass::run(c.rule, v, false);
+    write<Pass::WRITES>(job, c, at, v);
+    return v;
+}
+
+template <class F, class Pass> static inline void update_dense(Job<F> job, threadgroup float*) {
     const Share share = share_of(job);
     if (share.begin >= share.end || is_skipped(job)) return;
-    Prepared<F> c = prepared_of(job);
-#if OPFORGE_NEEDS_NORMS
-    const i64 index = job.plan->index;
-    c = Pipeline<F>::adapt(c, job.sums[2 * index], job.sums[2 * index + 1]);
-    if (share.begin == 0) job.results[index] = c.rule.ratio;
-#endif
+    const Prepared<F> c = prepared_for<Pass>(job);
+    if (HAS_RATIO && share.begin == 0) job.results[job.plan->ratio_index] = results_of(job).ratio;
     for (i64 at = share.begin; at < share.end; at += THREADS) {
-        const Packet<F> out = Pipeline<F>::update(c, load_packet(job, at), load_grad(job, at), 0, u32(at));
-        store_packet(job, at, out);
-        if (F::OUTPUT) job.output[at] = out.output;
+        const Values<float> v = run_element<Pass>(job, c, at);
+        if (F::OUTPUT) job.output[at] = F::Grad::encode(v.output, 0);
     }
 }
 
-template <class F> static inline void square_dense(Job<F> job, threadgroup float* scratch) {
+template <class F, class Pass> static inline void measure_dense(Job<F> job, threadgroup float* scratch) {
     const Share share = share_of(job);
-    const float factor = grad_factor_of(job);
-    Pair<float> squares = {};
-    for (i64 at = share.begin; at < share.end; at += THREADS) {
-        const float value = load_grad(job, at) * factor;
-        squares.first += value * value;
-    }
-    store_partials(job, squares, scratch);
-}
-
-#if OPFORGE_NEEDS_NORMS
-template <class F> static inline void measure_dense(Job<F> job, threadgroup float* scratch) {
-    const Share share = share_of(job);
-    Pair<float> squares = {};
-    if (share.begin < share.end && !is_skipped(job)) {
-        const Prepared<F> c = prepared_of(job);
-        for (i64 at = share.begin; at < share.end; at += THREADS) {
-            Packet<F> in = load_packet(job, at);
-            in.grad = job.grad[at];
-            const Measured<F> out = Pipeline<F>::measure(c, in);
-            squares.first += out.squares.first;
-            squares.second += out.squares.second;
-            if (Pipeline<F>::MEASURE_STORES_STATE) store_state(job, at, out.packet);
+    Terms own = {};
+    if (share.begin < share.end) {
+        const Prepared<F> c = prepared_for<Pass>(job);
+        for (i64 at = share.begin; c.active && at < share.end; at += THREADS) {
+            own = with_terms<Pass>(own, run_element<Pass>(job, c, at));
         }
     }
-    store_partials(job, squares, scratch);
+    store_partials<Pass>(job, own, scratch);
 }
-#endif

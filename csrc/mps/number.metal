@@ -27,3 +27,7 @@ static inline Floats widen(BF16, Halves raw) { return widen_bfloat_bits(raw); }
 static inline Halves narrow(BF16, Floats value) { return Halves(narrow_to_bfloat_bits(value)); }
 static inline Floats widen(F16, Halves raw) { return Floats(as_type<half>(raw)); }
 static inline Halves narrow(F16, Floats value) { return as_type<Halves>(half(value)); }
+template <class Type> static inline Halves narrow_exact(Type type, Floats value) { return narrow(type, value); }
+
+#define OPFORGE_FUNCTION_OF_1(name, c) static inline float name(float x) { return metal::precise::c(x); }
+#define OPFORGE_FUNCTION_OF_2(name, c) static inline float name(float x, float y) { return metal::precise::c(x, y); }

@@ -1,22 +1,19 @@
-// The sorted positions of a gradient that names rows. Each position has a team of neighbouring threads,
-// which take its columns in turn.
+// A tensor's positions (common/rows.h). Each has a team of neighbouring threads, which take its columns in turn.
 #pragma once
-#include "../common/runs.h"
 #include "sums.metal"
 
 struct Team {
+    RowShape shape;
     i64 position;
     u32 size, member;
 };
 
 template <class F> static inline Team team_of(Job<F> job) {
-    const u32 size = u32(job.plan->team);
-    return {i64(job.group) * (THREADS / size) + job.lane / size, size, job.lane % size};
-}
-
-template <class F> static inline Run run_of(Job<F> job, Team team) {
-    device const int* ids = job.plan->has_ids != 0 ? job.ids : nullptr;
-    return run_at(ids, job.plan->count, job.plan->table_rows, team.position);
+    constant Plan* plan = job.plan;
+    const RowShape shape = {plan->count,  plan->width,     plan->table_rows, plan->positions,
+                            plan->height, plan->band_rows, plan->bands};
+    const u32 size = u32(plan->team);
+    return {shape, i64(job.group) * (THREADS / size) + job.lane / size, size, job.lane % size};
 }
 
 template <class F> static inline i64 grad_offset(Job<F> job, i64 position) {
@@ -31,64 +28,108 @@ template <class F> static inline float add_positions(Job<F> job, float sum, i64 
 template <class F> static inline float summed_grad(Job<F> job, Run run, i64 column) {
     float sum = add_positions(job, 0, run.begin, run.tiles_begin, column);
     for (i64 at = run.tiles_begin; at < run.tiles_end; at += TILE) {
-        sum += job.tile_sums[at / TILE * job.plan->width + column];
+        sum += job.row_partials[at / TILE * job.plan->width + column];
     }
     return add_positions(job, sum, run.tiles_end, run.end, column);
-}
-
-// This thread's share of the row's sum of squares.
-template <class F> static inline float own_squares(Job<F> job, Team team, Run run) {
-    const float factor = grad_factor_of(job);
-    float squares = 0;
-    for (i64 column = team.member; run.begin != run.end && column < job.plan->width; column += team.size) {
-        const float value = summed_grad(job, run, column) * factor;
-        squares += value * value;
-    }
-    return squares;
 }
 
 // Here a team has a tile, not a position.
 template <class F> static inline void sum_tiles(Job<F> job, threadgroup float*) {
     const Team team = team_of(job);
-    const i64 begin = team.position * TILE, width = job.plan->width;
-    if (!tile_starts_at(job.ids, job.plan->count, begin)) return;
+    const i64 begin = team.position * TILE, width = team.shape.width;
+    if (!tile_starts_at(job.ids, team.shape.count, begin)) return;
     for (i64 column = team.member; column < width; column += team.size) {
-        job.results[team.position * width + column] = add_positions(job, 0, begin, begin + TILE, column);
+        job.row_partials[team.position * width + column] = add_positions(job, 0, begin, begin + TILE, column);
     }
 }
 
-template <class F> static inline void square_rows(Job<F> job, threadgroup float* scratch) {
-    const Team team = team_of(job);
-    const Pair<float> squares = {own_squares(job, team, run_of(job, team)), 0};
-    store_partials(job, squares, scratch);
+// A team without a row still comes to every barrier, so it gets one that does not exist.
+template <class Pass, class F> static inline Row row_of(Job<F> job, Prepared<F> c, Team team, i64 turn) {
+    device const int* ids = job.plan->has_ids != 0 ? job.ids : nullptr;
+    Row row = row_at<Pass>(team.shape, ids, team.position, turn);
+    row.exists = row.exists && c.active;
+    return row;
 }
 
-template <class F> static inline void update_rows(Job<F> job, threadgroup float* scratch) {
-    const Team team = team_of(job);
-    const Run run = run_of(job, team);
-    const bool has_work = run.begin != run.end && !is_skipped(job);
-    const i64 width = job.plan->width;
-    const i64 row = has_work && job.plan->has_ids != 0 ? i64(job.ids[team.position]) : team.position;
-    typename F::State::Stored old_row_state = 0;
-    float mean_square = 0;
-    if (F::ROW_STATE) {
-        if (has_work) old_row_state = job.state[F::FULL_SLOTS][row];
-        scratch[job.lane] = own_squares(job, team, run);
-        // Idle threads come here too. Every member has read the row's state before the first overwrites it.
-        metal::threadgroup_barrier(metal::mem_flags::mem_device | metal::mem_flags::mem_threadgroup);
-        mean_square = sum_of(scratch + (job.lane - team.member), team.size, 1) / float(width);
+// Runs the pass on one element, and stores all but the row's own state.
+template <class Pass, class F>
+static inline Values<float> run_column(Job<F> job, Prepared<F> c, Team team, Row row, Values<float> of_row, i64 column) {
+    const i64 at = row.index * team.shape.width + column, in_matrix = row.matrix * team.shape.width + column;
+    Values<float> v = read<Pass::READS>(job, c, at, of_row);
+    if (has(Pass::READS, GRAD)) v.grad = summed_grad(job, row.run, column) * c.grad_factor;
+    OPFORGE_COLUMN_SLOTS(if (has(Pass::READS, STATE << SLOT)) v.state[SLOT] = state_of<SLOT>(job)[in_matrix]);
+    for (int sum = 0; sum < COLUMN_SUM_COUNT; ++sum) {
+        v.column_sums[sum] = job.column_sums[column_sums_at(team.shape, row.matrix, sum) + column];
     }
-    if (!has_work) return;
-    const Prepared<F> c = prepared_of(job);
-    for (i64 column = team.member; column < width; column += team.size) {
-        const i64 at = row * width + column;
-        Packet<F> in = load_packet(job, at);
-        if (F::ROW_STATE) in.state[F::FULL_SLOTS] = old_row_state;
-        const Packet<F> out = Pipeline<F>::update(c, in, summed_grad(job, run, column), mean_square, u32(at));
-        store_packet(job, at, out);
-        if (F::ROW_STATE && column == 0) job.state[F::FULL_SLOTS][row] = out.state[F::FULL_SLOTS];
-        for (i64 position = run.begin; F::OUTPUT && position < run.end; ++position) {
-            job.output[grad_offset(job, position) + column] = out.output;
+    v = Pass::run(c.rule, v, false);
+    write<Pass::WRITES>(job, c, at, v);
+    OPFORGE_COLUMN_SLOTS(if (has(Pass::WRITES, STATE << SLOT)) state_of<SLOT>(job)[in_matrix] = v.state[SLOT]);
+    return v;
+}
+
+// What all of a row's elements share: its state and its means. Every thread of the group must call it.
+template <class Pass, class F>
+static inline Values<float> values_of(Job<F> job, Prepared<F> c, Team team, Row row, threadgroup float* scratch) {
+    Values<float> of_row = {};
+    OPFORGE_ROW_SLOTS(if (row.exists && !visits_matrices<Pass>()) {
+        of_row.state[SLOT] = SlotOf<F, SLOT>::template decode<float>(state_of<SLOT>(job)[row.index]);
+    });
+    OPFORGE_ROW_MEANS(if (has(Pass::ROW_MEANS, 1 << MEAN)) {
+        float sum = 0;
+        for (i64 column = team.member; row.exists && column < team.shape.width; column += team.size) {
+            sum += run_column<Mean>(job, c, team, row, of_row, column).terms[0];
+        }
+        scratch[job.lane] = sum;
+        metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+        of_row.row_means[MEAN] = sum_of(scratch + (job.lane - team.member), team.size, 1, false) / float(team.shape.width);
+        metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+    });
+    // Every member has read the row's state before the first overwrites it.
+    if (has(Pass::WRITES, ROW_STATE)) metal::threadgroup_barrier(metal::mem_flags::mem_device);
+    return of_row;
+}
+
+template <class F, class Pass> static inline void measure_rows(Job<F> job, threadgroup float* scratch) {
+    const Team team = team_of(job);
+    const Prepared<F> c = prepared_for<Pass>(job);
+    Terms own = {};
+    for (i64 turn = 0; turn < rows_per_position<Pass>(team.shape); ++turn) {
+        const Row row = row_of<Pass>(job, c, team, turn);
+        const Values<float> of_row = values_of<Pass>(job, c, team, row, scratch);
+        for (i64 column = team.member; row.exists && column < team.shape.width; column += team.size) {
+            const Values<float> v = run_column<Pass>(job, c, team, row, of_row, column);
+            own = with_terms<Pass>(own, v);
+            for (int term = 0; term < Pass::COLUMN_TERMS; ++term) {
+                const i64 at = band_sums_at<Pass>(team.shape, team.position, term) + column;
+                job.row_partials[at] = (turn > 0 ? job.row_partials[at] : 0) + v.column_terms[term];
+            }
+        }
+    }
+    store_partials<Pass>(job, own, scratch);
+}
+
+template <class F, class Pass> static inline void sum_bands(Job<F> job, threadgroup float*) {
+    const Team team = team_of(job);
+    if (is_skipped(job)) return;
+    add_bands<Pass, float>(team.shape, job.row_partials, job.column_sums, team.position, team.member, team.size);
+}
+
+template <class F, class Pass> static inline void update_rows(Job<F> job, threadgroup float* scratch) {
+    const Team team = team_of(job);
+    const Prepared<F> c = prepared_for<Pass>(job);
+    for (i64 turn = 0; turn < rows_per_position<Pass>(team.shape); ++turn) {
+        const Row row = row_of<Pass>(job, c, team, turn);
+        const Values<float> of_row = values_of<Pass>(job, c, team, row, scratch);
+        for (i64 column = team.member; row.exists && column < team.shape.width; column += team.size) {
+            const Values<float> v = run_column<Pass>(job, c, team, row, of_row, column);
+            // A row's state takes the noise of its first element.
+            OPFORGE_ROW_SLOTS(if (has(Pass::WRITES, STATE << SLOT) && column == 0) {
+                const ElementNoise noise = {c.keys, u32(row.index * team.shape.width), 1 + SLOT};
+                state_of<SLOT>(job)[row.index] = SlotOf<F, SLOT>::encode(v.state[SLOT], noise);
+            });
+            for (i64 position = row.run.begin; F::OUTPUT && position < row.run.end; ++position) {
+                job.output[grad_offset(job, position) + column] = F::Grad::encode(v.output, 0);
+            }
         }
     }
 }

@@ -1,42 +1,58 @@
 // Sums in a fixed order, whatever the width of a SIMD group.
 #pragma once
-#include "job.metal"
+#include "memory.metal"
 
-enum { FAN = 16, SCRATCH = 2 * THREADS };
+enum { FAN = 16 };
 static_assert(FAN * FAN == THREADS, "two rounds must sum a threadgroup");
 
-static inline float sum_of(threadgroup const float* values, u32 count, u32 stride) {
+// Adds two sums, or joins two norms. Those are scaled first where their squares would leave float's range.
+static inline float join(float a, float b, bool are_norms) {
+    if (!are_norms) return a + b;
+    const float larger = maximum(absolute(a), absolute(b));
+    const float scale = larger > 1e18f ? 1e-21f : (larger < 1e-18f ? 1e27f : 1.0f);
+    return square_root((a * scale) * (a * scale) + (b * scale) * (b * scale)) / scale;
+}
+
+static inline float sum_of(threadgroup const float* values, u32 count, u32 stride, bool are_norms) {
     float sum = 0;
-    for (u32 at = 0; at < count; ++at) sum += values[at * stride];
+    for (u32 at = 0; at < count; ++at) sum = join(sum, values[at * stride], are_norms);
     return sum;
 }
 
-// Every thread of the group must call it. Writes the two sums to `results`.
-static inline void store_group_sums(Pair<float> own, u32 lane, threadgroup float* scratch, device float* results) {
-    scratch[lane] = own.first;
-    scratch[THREADS + lane] = own.second;
-    metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-    if (lane < 2 * FAN) {
-        threadgroup float* column = scratch + lane / FAN * THREADS + lane % FAN;
-        column[0] = sum_of(column, FAN, FAN);
+struct Terms {
+    float sums[SUM_WIDTH];
+};
+
+template <class Pass> static inline Terms with_terms(Terms own, Values<float> v) {
+    for (int term = 0; term < Pass::TERMS; ++term) {
+        own.sums[term] = join(own.sums[term], v.terms[term], has(Pass::NORMS, 1 << term));
     }
-    metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-    if (lane < 2) results[lane] = sum_of(scratch + lane * THREADS, FAN, 1);
+    return own;
 }
 
-template <class F> static inline void store_partials(Job<F> job, Pair<float> own, threadgroup float* scratch) {
-    store_group_sums(own, job.lane, scratch, job.results + 2 * (job.plan->first_group + job.group));
+// Every thread of the group must call it. `norms` has a bit for each term that is one.
+static inline void store_group_sums(Terms own, int norms, u32 lane, threadgroup float* scratch, device float* results) {
+    for (int term = 0; term < SUM_WIDTH; ++term) {
+        scratch[lane] = own.sums[term];
+        metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+        if (lane < FAN) scratch[lane] = sum_of(scratch + lane, FAN, FAN, has(norms, 1 << term));
+        metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+        if (lane == 0) results[term] = sum_of(scratch, FAN, 1, has(norms, 1 << term));
+        metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+    }
 }
 
-// One threadgroup for each tensor, whose partial sums lie between two neighbouring `bounds`.
-kernel void reduce_partials(device const float* partials [[buffer(0)]], device float* sums [[buffer(1)]],
-                            constant i64* bounds [[buffer(2)]], uint group [[threadgroup_position_in_grid]],
-                            uint lane [[thread_position_in_threadgroup]]) {
-    threadgroup float scratch[SCRATCH];
-    Pair<float> own = {};
-    for (i64 at = bounds[group] + lane; at < bounds[group + 1]; at += THREADS) {
-        own.first += partials[2 * at];
-        own.second += partials[2 * at + 1];
+template <class Pass, class F> static inline void store_partials(Job<F> job, Terms own, threadgroup float* scratch) {
+    store_group_sums(own, Pass::NORMS, job.lane, scratch, job.results + SUM_WIDTH * (job.plan->first_group + job.group));
+}
+
+static inline void reduce_tensor(device const float* partials, i64 begin, i64 end, int norms, u32 lane,
+                                 threadgroup float* scratch, device float* sums) {
+    Terms own = {};
+    for (i64 at = begin + lane; at < end; at += THREADS) {
+        for (int term = 0; term < SUM_WIDTH; ++term) {
+            own.sums[term] = join(own.sums[term], partials[SUM_WIDTH * at + term], has(norms, 1 << term));
+        }
     }
-    store_group_sums(own, lane, scratch, sums + 2 * group);
+    store_group_sums(own, norms, lane, scratch, sums);
 }

@@ -1,59 +1,15 @@
-"""A fused optimizer outside opforge. Run this file to train with it."""
-
-import torch
-
-from opforge.op_builder import OptimizerBuilder, Rule, Shape
 from opforge.ops import FusedOptimizer
+from opforge.rules import Slot, lerp, rule, sqrt
 
 
-class AdaBeliefInTorch:
-    """The fallback: adabelief.h again, for machines that cannot build it."""
-
-    def __init__(self, h, lr, step):
-        self.h = h
-        self.decay = 1 - lr * h.weight_decay
-        self.step_size = lr / (1 - (1 - h.gain1) ** step)
-        self.root_scale = (1 - (1 - h.gain2) ** step).rsqrt()
-
-    def update(self, e):
-        h = self.h
-        e.state[0] = e.state[0].lerp(e.grad, h.gain1)
-        e.state[1] = e.state[1].lerp((e.grad - e.state[0]).square(), h.gain2) + h.eps
-        e.param = e.param * self.decay - self.step_size * e.state[0] / (e.state[1].sqrt() * self.root_scale + h.eps)
+@rule(exp_avg=Slot(), exp_avg_var=Slot(squares=True))
+def adabelief(p, g, s, *, lr=1e-3, betas=(0.9, 0.999), eps=1e-16, weight_decay=0.0):
+    beta1, beta2 = betas
+    s.exp_avg = lerp(s.exp_avg, g, 1 - beta1)
+    s.exp_avg_var = lerp(s.exp_avg_var, (g - s.exp_avg) ** 2, 1 - beta2) + eps
+    size = sqrt(s.exp_avg_var / (1 - beta2**s.step)) + eps
+    return p * (1 - lr * weight_decay) - lr / (1 - beta1**s.step) * s.exp_avg / size
 
 
-class AdaBeliefBuilder(OptimizerBuilder):
-    NAME = "adabelief"
-    RULE = Rule("adabelief.h", "AdaBelief", ("gain1", "gain2", "eps"), fallback=AdaBeliefInTorch)
-    SHAPES = (Shape(slots=2),)
-
-
-class AdaBelief(FusedOptimizer):
-    """Zhuang et al., "AdaBelief Optimizer" (2020), with decoupled weight decay."""
-
-    BUILDER = AdaBeliefBuilder
-
-    def __init__(self, params, lr=1e-3, betas=(0.9, 0.999), eps=1e-16, weight_decay=0.0, **shared):
-        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}, **shared)
-
-    def state_names(self, group):
-        return ("exp_avg", "exp_avg_var")
-
-    def hyperparameters(self, group):
-        (beta1, beta2), eps = group["betas"], group["eps"]
-        if not (0 <= beta1 < 1 and 0 <= beta2 < 1 and eps >= 0):
-            raise ValueError(f"betas must be in [0, 1) and eps at least 0, but got {group['betas']} and {eps}")
-        return {"gain1": 1 - beta1, "gain2": 1 - beta2, "eps": eps}
-
-
-if __name__ == "__main__":
-    model = torch.nn.Linear(16, 1, dtype=torch.bfloat16)
-    optimizer = AdaBelief(model.parameters(), lr=0.02, master_weights=True, max_grad_norm=1.0)
-    inputs = torch.randn(256, 16, dtype=torch.bfloat16)
-    for step in range(201):
-        loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        if step % 50 == 0:
-            print(f"step {step:3}  loss {loss.item():.4f}  on {optimizer.backends}")
+class AdaBelief(FusedOptimizer):  # Zhuang et al., "AdaBelief Optimizer" (2020), with decoupled weight decay
+    RULE = adabelief

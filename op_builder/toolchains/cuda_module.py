@@ -1,6 +1,9 @@
 """A compiled CUDA module, launched through the driver API on torch's current stream."""
 
 import ctypes
+import functools
+import operator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +12,8 @@ import torch
 from ...torch_private import current_cuda_stream
 from ..errors import IncompatibleError, LoadError
 from .nvrtc import NvrtcToolchain, nvrtc_version
+
+_FIRST_WITH_LARGE_ARGUMENTS = 12010  # CUDA 12.1, which is driver R530
 
 
 def toolchain_for(device: torch.device) -> NvrtcToolchain:
@@ -24,6 +29,10 @@ def toolchain_for(device: torch.device) -> NvrtcToolchain:
         )
     major, minor = torch.cuda.get_device_capability(device)
     return NvrtcToolchain(10 * major + minor)
+
+
+class DriverError(RuntimeError):
+    """The CUDA driver refused a call."""
 
 
 class CudaModule:
@@ -46,38 +55,46 @@ class CudaModule:
                 "Update the driver, or install the NVRTC of torch's CUDA version.",
             ) from error
 
-    def launch(self, name: str, grid: tuple[int, ...], block: tuple[int, ...], arguments: Any, shared: int = 0) -> None:
-        """`grid` and `block` have three sizes; `arguments` is a ctypes array of pointers to the arguments."""
+    @functools.cached_property
+    def takes_large_arguments(self) -> bool:
+        """Whether a kernel's arguments may exceed 4 KB. CUDA 12's wheels also run on drivers where they may not."""
+        return bool(self._call(self._driver.cuDriverGetVersion) >= _FIRST_WITH_LARGE_ARGUMENTS)
+
+    def launch(
+        self,
+        name: str,
+        grid: tuple[int, ...],
+        block: tuple[int, ...],
+        arguments: Any,
+        shared: int = 0,
+        done: Callable[[], object] = int,
+    ) -> None:
+        """`grid` and `block` have three sizes; `arguments` is a ctypes array of pointers to the arguments.
+
+        `done` is a function written in C. It is called right after the launch, and no interrupt can come between.
+        """
         function = self._functions.get(name)
         if function is None:
             function = self._in_context(self._driver.cuModuleGetFunction, self._module, name.encode())
             self._functions[name] = function
-        stream = current_cuda_stream(self._index)
-        self._in_context(
-            self._driver.cuLaunchKernel,
-            function,
-            *grid,
-            *block,
-            shared,
-            stream,
-            ctypes.addressof(arguments),
-            0,
-        )
+        sizes = (*grid, *block, shared, current_cuda_stream(self._index), ctypes.addressof(arguments), 0)
+        self._in_context(self._driver.cuLaunchKernel, function, *sizes, done=done)
 
-    def _in_context(self, function: Any, *arguments: Any) -> Any:
+    def _in_context(self, function: Any, *arguments: Any, done: Callable[[], object] = int) -> Any:
         # A new thread has no context, and the current one may be another GPU's.
         driver = self._driver
         if int(driver.cuCtxGetCurrent()[1]) == int(self._context):
-            return self._call(function, *arguments)
+            return self._call(function, *arguments, done=done)
         self._call(driver.cuCtxPushCurrent, self._context)
         try:
-            return self._call(function, *arguments)
+            return self._call(function, *arguments, done=done)
         finally:
             driver.cuCtxPopCurrent()
 
     @staticmethod
-    def _call(function: Any, *arguments: Any) -> Any:
-        result = function(*arguments)
+    def _call(function: Any, *arguments: Any, done: Callable[[], object] = int) -> Any:
+        calls: list[Any] = [functools.partial(function, *arguments), done]
+        result: Any = list(map(operator.call, calls))[0]  # noqa: RUF015 (both must run)
         if result[0]:
-            raise RuntimeError(f"{function.__name__} failed with {result[0].name}")
+            raise DriverError(f"{function.__name__} failed with {result[0].name}")
         return result[-1]

@@ -1,1 +1,1 @@
-"""The host side of the drivers: launch plans, kernel loading and the foreach fallback."""
+"""Turns one step's tensors into buckets, passes and launches."""

@@ -10,15 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import torch_private
 from ...op_builder import BuildError
 from ...op_builder.tensor_reader import tensor_reader_unit
 from ...op_builder.toolchains.host import open_library
+from .operands import reach
 
 NO_MEMORY = 16
 """Stands for the address of an empty tensor, since 0 means that there is no tensor."""
 
 Description = tuple["array[int]", "array[int]"]
-"""Addresses, and digests of dtype, device, shape and strides. Both are 0 for None."""
+"""Addresses, and digests of all else that a step's checks depend on: dtype, device, shape and strides, whether the
+storage is large enough, and whether the memory means what it says. Both are 0 for None."""
 
 Reader = Callable[[list[Any], list[Any], list[str]], Description]
 """Describes what `flatten` would return."""
@@ -35,12 +38,17 @@ def flatten(tensors: list[Any], states: list[Any], names: list[str]) -> list[Any
     return everything
 
 
+def _layout(tensor: Tensor, pointer: int | None) -> int:
+    lacks_memory = bool(tensor.numel()) and (not pointer or reach(tensor) > tensor.untyped_storage().nbytes())
+    oddities = (lacks_memory, tensor.is_neg(), type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__)
+    return hash((tensor.dtype, tensor.device, tensor.shape, tensor.stride(), oddities)) | 1
+
+
 def describe_in_python(tensors: list[Any], states: list[Any], names: list[str]) -> Description:
     tensors = flatten(tensors, states, names)
     pointers = [None if tensor is None else Tensor.data_ptr(tensor) for tensor in tensors]
     layouts = [
-        0 if tensor is None else hash((tensor.dtype, tensor.device, tensor.shape, tensor.stride(), not pointer)) | 1
-        for tensor, pointer in zip(tensors, pointers, strict=True)
+        0 if tensor is None else _layout(tensor, pointer) for tensor, pointer in zip(tensors, pointers, strict=True)
     ]
     return array("Q", [0 if pointer is None else pointer or NO_MEMORY for pointer in pointers]), array("q", layouts)
 
@@ -56,21 +64,10 @@ class _ExchangeApi(ctypes.Structure):
     )
 
 
-def _prefetched_words() -> tuple[int, int]:
-    """Where this torch keeps the links from a tensor to its TensorImpl and on to its storage; zeros if elsewhere."""
-    probe = torch.empty(1, device="cpu")
-    if type(probe) is not Tensor:
-        return 0, 0
-    in_object, in_impl = (list((ctypes.c_void_p * 4).from_address(start)) for start in (id(probe), probe._cdata))
-    try:
-        return in_object.index(probe._cdata), in_impl.index(probe.untyped_storage()._cdata)
-    except ValueError:
-        return 0, 0
-
-
 def _compiled_reader() -> Reader | None:
     capsule = getattr(Tensor, "__dlpack_c_exchange_api__", None)
-    if capsule is None:
+    places = torch_private.tensor_places()
+    if capsule is None or places is None:
         return None
     open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     api = _ExchangeApi.from_address(
@@ -82,13 +79,13 @@ def _compiled_reader() -> Reader | None:
     def python_function(name: str) -> int | None:
         return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value
 
-    host = (ctypes.c_void_p * 12)(
+    host = (ctypes.c_void_p * 16)(
         *map(python_function, ("PyList_GetItem", "PyDict_GetItem")),
         api.view_tensor,
         *map(id, (None, Tensor, torch.nn.Parameter)),
         *map(python_function, ("PyObject_Type", "Py_DecRef", "PyType_IsSubtype")),
         NO_MEMORY,
-        *_prefetched_words(),
+        *places,
     )
     function = tensor_reader_unit().load(lambda binary: open_library(binary, ctypes.PyDLL)).describe
     function.argtypes = (ctypes.c_void_p, *[ctypes.py_object] * 3, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * 2)

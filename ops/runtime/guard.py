@@ -1,25 +1,36 @@
 """Unscales, clips and skips, on the device: the result is two numbers that every kernel reads."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import sharding
-from .cuda import require_warm_up
-from .hyperparameters import to_wide, wide_dtype
-from .launch import Launch
+from . import norms, sharding
+from .capture import is_capturing, require_warm_up
+from .drivers.base import Launch
+from .settings import to_wide, wide_dtype
 
 _CLIP_EPS = 1e-6  # clip_grad_norm_'s
+_WATCHED_STEPS = 100  # GradScaler skips about 20 in a row while it looks for its first scale
 
 
 class GradientGuard:
-    """Its counters are updated in place, so that a replayed CUDA graph updates them too."""
+    """Its records are updated in place, so that a replayed CUDA graph updates them too.
+
+    They are written whole: MPS has had silent faults in writes to a view at an offset.
+    """
+
+    _watch: "_SkipWatch | None" = None
 
     def __init__(self) -> None:
         self._records: dict[torch.device, Tensor] = {}
+        """The last norm, and the count of skipped steps."""
         self._latest: Tensor | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_records": self._records, "_latest": self._latest}
 
     @property
     def skipped_steps(self) -> int:
@@ -45,44 +56,82 @@ class GradientGuard:
         if not max_norm and grad_scale is None and found_inf is None:
             return {}
 
-        record = self._records[home]
-        control = torch.zeros_like(record)
-        factor, skip = control.unbind()
-        if grad_scale is None:
-            factor.fill_(1)
-        else:
-            torch.reciprocal(_scalar_on(home, grad_scale), out=factor)
-        if found_inf is not None:
-            torch.ne(_scalar_on(home, found_inf), 0, out=skip)
-        devices = {launch.device for launch in launches}
+        record, devices = self._records[home], {launch.device for launch in launches}
+        norm, skipped = record.unbind()
+        factor = None if grad_scale is None else _scalar_on(home, grad_scale).reciprocal()
+        skip = None if found_inf is None else _scalar_on(home, found_inf) != 0
         if max_norm:
-            unscale = {device: to_wide(control, device) for device in devices}
-            norm = torch.sqrt(_total_squares(launches, grads, unscale, home), out=record[0])
-            factor.mul_((max_norm / (norm + _CLIP_EPS)).clamp_(max=1))
-            skip.logical_or_(norm - norm)  # NaN unless the norm is finite
+            unscaling = {} if factor is None else _on_each(devices, factor, torch.zeros_like(factor))
+            norm = norms.norm_from(_total_measure(launches, grads, unscaling, home))
+            clipping = (max_norm / (norm + _CLIP_EPS)).clamp_(max=1)
+            factor = clipping if factor is None else factor * clipping
+            unusable = norm - norm != 0  # NaN unless the norm is finite
+            skip = unusable if skip is None else skip | unusable
             self._latest = record
-        record[1].add_(skip)
-        return {device: to_wide(control, device) for device in devices}
+        skip = torch.zeros_like(skipped) if skip is None else skip.to(record.dtype)
+        if not is_capturing():
+            if self._watch is None or self._watch.record is not record:
+                self._watch = _SkipWatch(record)
+            self._watch.tick()
+        torch.stack([norm.clone() if not max_norm else norm, skipped + skip], out=record)
+        return _on_each(devices, torch.ones_like(skip) if factor is None else factor, skip)
+
+
+class _SkipWatch:
+    """Warns once of a long run of skipped steps. It never waits for the device, so it reads each count late."""
+
+    def __init__(self, record: Tensor) -> None:
+        self.record = record
+        self._steps, self._warned = 0, False
+        self._before = record[1].clone()
+        with torch.inference_mode(False):
+            self._recent = torch.zeros((), dtype=record.dtype, device="cpu", pin_memory=record.is_cuda)
+
+    def tick(self) -> None:
+        if self._steps == _WATCHED_STEPS:
+            if not self._warned and float(self._recent) >= _WATCHED_STEPS:
+                self._warned = True
+                warnings.warn(
+                    f"opforge skipped {_WATCHED_STEPS} steps in a row because their gradients were not finite, so the "
+                    "model is not training. Look for NaN in the weights and the loss, or lower the learning rate.",
+                    stacklevel=2,
+                )
+            now = self.record[1].clone()
+            self._recent.copy_(now - self._before, non_blocking=True)
+            self._before, self._steps = now, 0
+        self._steps += 1
+
+
+def _on_each(devices: set[torch.device], factor: Tensor, skip: Tensor) -> dict[torch.device, Tensor]:
+    control = torch.stack([factor, skip])
+    return {device: to_wide(control, device) for device in devices}
 
 
 def _scalar_on(device: torch.device, value: Any) -> Tensor:
     if isinstance(value, Tensor):
-        return to_wide(sharding.whole(value), device).reshape(())
+        return to_wide(sharding.whole(value.detach()), device).reshape(())
     return torch.full((), value, dtype=wide_dtype(device), device=device)
 
 
-def _total_squares(
+def _total_measure(
     launches: Sequence[Launch], grads: Sequence[Any], controls: dict[torch.device, Tensor], home: torch.device
 ) -> Tensor:
-    totals: dict[tuple[Any, ...], Tensor] = {}
-    firsts: dict[tuple[Any, ...], int] = {}
+    """Tensors are added by position, so the last bit does not depend on how the plan has sorted them."""
+    by_groups: dict[tuple[Any, ...], list[Launch]] = {}
     for launch in launches:
-        groups = launch.shard_groups
-        squares = to_wide(launch.square_grads(controls[launch.device]).sum(), home)
-        totals[groups] = totals[groups] + squares if groups in totals else squares
-        # Ranks keep different tables of idle tensors, so only gradients may decide the collectives and their order.
-        if groups and (active := [at for at in launch.positions if grads[at] is not None]):
-            firsts[groups] = min(firsts.get(groups, active[0]), *active)
-    sharding.sum_across_shards([(first, groups, totals[groups]) for groups, first in firsts.items()])
-    first, *others = totals.values()
-    return sum(others, first)
+        by_groups.setdefault(launch.kind.shard_groups, []).append(launch)
+    totals = []
+    for groups, own in by_groups.items():
+        first = min(next(at for at in launch.positions if grads[at] is not None) for launch in own)
+        parts = [norms.moved(launch.grad_measures(controls.get(launch.device)), home) for launch in own]
+        if len(parts[0]) == len(grads) and parts[0].stride(0) > 1:
+            by_position = parts[0]
+        else:
+            # With a stride, as a table's sums have: torch adds contiguous numbers in another order.
+            by_position = torch.zeros(len(grads), 2, dtype=wide_dtype(home), device=home)[:, 0]
+            for launch, part in zip(own, parts, strict=True):
+                by_position.index_copy_(0, launch.position_tensor.to(home), part)
+        totals.append((first, groups, norms.join(by_position)))
+    totals.sort(key=lambda total: total[0])
+    sharding.sum_across_shards([total for total in totals if total[1]])
+    return totals[0][2] if len(totals) == 1 else norms.join(torch.stack([total for *_, total in totals]))

@@ -1,62 +1,112 @@
 """One parameter's tensors for one step, and the checks that they pass before any kernel sees them."""
 
-import functools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...op_builder.variants import FORMATS, MAX_SLOTS, Variant
-from .rows import RowGradient
+from ...rules.formats import TYPES, Variant
+from ...rules.program import Program
+from .rows import Rows, matrices_of
 
-FORMAT_OF: dict[torch.dtype, str] = {getattr(torch, name): name for name in FORMATS}
+FORMAT_OF: dict[torch.dtype, str] = {getattr(torch, name): name for name in TYPES}
 HALF_DTYPES = (torch.bfloat16, torch.float16)
+
+Extent = tuple[tuple[int, int], int, int]
+"""An address space, and where a tensor begins and ends in it."""
+
+
+class Kind(NamedTuple):
+    """What the members of one bucket have in common."""
+
+    device: torch.device
+    program: Program
+    variant: Variant
+    keys: tuple[str, ...]
+    """Of the state: the slots in order, then any of "master", "step" and "output"."""
+    addressable: bool
+    """A kernel can walk all the tensors with one index."""
+    transient: bool
+    """The gradient is derived from the user's at each step: it is sparse, redistributed, or symbolic."""
+    shard_groups: tuple[Any, ...]
+    """The process groups over which sums of the whole tensor are added."""
+    column_groups: tuple[Any, ...]
+    """Those of them over which a matrix's rows are spread."""
+
+
+class Member(NamedTuple):
+    """All that a plan knows of one parameter. It holds no tensor, so a plan keeps no memory alive."""
+
+    position: int
+    group: int
+    exempt_from_decay: bool
+    kind: Kind
+    rows: Rows | None
+    whole: tuple[int, int, int]
+    """The size of the unsharded tensor, and the height and width of its matrices."""
+    tensor_key: int
+    master_key: int
+    extents: tuple[Extent, ...]
 
 
 @dataclass(slots=True, eq=False)
 class Operands:
-    """Plain local tensors. `state` maps names to the slots in order, then any "master", "step" and "output"."""
+    """A member's plain local tensors, for one step."""
 
-    position: int
-    group: int
-    variant: Variant
+    member: Member
     param: Tensor
     grad: Tensor | None
     """None for a tensor that only keeps its place in a launch table."""
     state: dict[str, Tensor]
-    rows: RowGradient | None = None
-    exempt_from_decay: bool = False
-    tensor_key: int = 0
-    master_key: int = 0
-    shard_groups: tuple[Any, ...] = ()
-    """The process groups over which this tensor's norms are summed."""
-    transient: bool = False
-    """`grad` was derived from the user's gradient for this step alone."""
+    ids: Tensor | None = None
+    """The parameter's row for each row of the gradient: unsorted, and they may repeat. None means all, in order."""
+    index: int = 0
+    """Its place in its bucket."""
 
     @property
     def slots(self) -> list[Tensor]:
-        return list(self.state.values())[: self.variant.slots]
+        return list(self.state.values())[: len(self.member.kind.variant.slots)]
 
-    @property
-    def written(self) -> list[Tensor]:
-        return [self.param, *self.state.values()]
 
-    def with_tensors(self, param: Tensor, grad: Tensor | None, state: dict[str, Tensor]) -> "Operands":
-        return replace(self, param=param, grad=grad, state=state)
+def make_operands(
+    program: Program,
+    variant: Variant,
+    param: Tensor,
+    grad: Tensor,
+    state: dict[str, Tensor],
+    *,
+    position: int = 0,
+    group: int = 0,
+    exempt_from_decay: bool = False,
+    rows: Rows | None = None,
+    ids: Tensor | None = None,
+    transient: bool = False,
+    groups: tuple[tuple[Any, ...], tuple[Any, ...]] = ((), ()),
+    whole_shape: Sequence[int] | None = None,
+    keys: tuple[int, int] = (0, 0),
+) -> Operands:
+    """Of tensors that have been checked. `groups` are those of a Kind, and `keys` those of a Member."""
+    written = [param, *state.values()]
+    addressable = _is_addressable([*written, grad], rows)
+    kind = Kind(param.device, program, variant, tuple(state), addressable, transient or ids is not None, *groups)
+    shape = param.shape if whole_shape is None else whole_shape
+    _, matrices, height, width = matrices_of(shape)
+    whole = (max(1, matrices * height * width), max(1, height), max(1, width))  # means divide by these
+    member = Member(position, group, exempt_from_decay, kind, rows, whole, *keys, tuple(_extents(written)))
+    return Operands(member, param, grad, state, ids)
 
-    def is_addressable(self) -> bool:
-        """Whether a kernel can walk all the tensors with one index."""
-        tensors = self.written if self.grad is None else [*self.written, self.grad]
-        if any(tensor.is_neg() for tensor in tensors):
-            return False
-        if all(tensor.is_contiguous() for tensor in tensors):
-            return self.rows is None or self.rows.fits_int32
-        if self.rows is not None or not is_dense(self.param):
-            return False
-        strides = _moving_strides(self.param)
-        return all(_moving_strides(tensor) == strides for tensor in tensors if tensor.dim())
+
+def _is_addressable(tensors: Sequence[Tensor], rows: Rows | None) -> bool:
+    if any(tensor.is_neg() for tensor in tensors):
+        return False
+    if all(tensor.is_contiguous() for tensor in tensors):
+        return rows is None or rows.table_rows < 2**31
+    if rows is not None or not is_dense(tensors[0]):
+        return False
+    strides = _moving_strides(tensors[0])
+    return all(_moving_strides(tensor) == strides for tensor in tensors if tensor.dim())
 
 
 def memory_order(tensor: Tensor) -> list[int]:
@@ -72,20 +122,11 @@ def _moving_strides(tensor: Tensor) -> list[int]:
     return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
 
 
-@functools.cache
-def make_variant(dtypes: tuple[torch.dtype, torch.dtype, torch.dtype], slots: int, **flags: bool) -> Variant:
-    """`dtypes` are those of the parameter, the gradient and the state."""
-    if slots > MAX_SLOTS:
-        raise ValueError(f"a rule can keep at most {MAX_SLOTS} state tensors, but this one keeps {slots}")
-    param, grad, state = (FORMAT_OF[dtype] for dtype in dtypes)
-    return Variant(param, grad, state, slots, **flags).canonical()
-
-
 def check_dtype(label: str, tensor: Any) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{label} must be a tensor, but is a {type(tensor).__name__}")
     if tensor.dtype not in FORMAT_OF:
-        raise TypeError(f"{label} is {tensor.dtype}. Convert it to one of {', '.join(FORMATS)}.")
+        raise TypeError(f"{label} is {tensor.dtype}. Convert it to one of {', '.join(TYPES)}.")
 
 
 def check_tensor(
@@ -114,13 +155,13 @@ def check_tensor(
         raise TypeError(f"{label} is {tensor.dtype}. Convert it to {dtype}.")
     if tensor.numel() == 0:
         return
-    if tensor.is_meta or _reach(tensor) > tensor.untyped_storage().nbytes() or not tensor.data_ptr():
+    if tensor.is_meta or reach(tensor) > tensor.untyped_storage().nbytes() or not tensor.data_ptr():
         raise ValueError(f"{label} has no memory behind it. Materialize it before the step.")
     if written and not tensor.is_contiguous() and 0 in _moving_strides(tensor):
         raise ValueError(f"{label} is an expanded view, whose elements share memory. Clone it.")
 
 
-def _reach(tensor: Tensor) -> int:
+def reach(tensor: Tensor) -> int:
     """How many bytes of its storage a non-empty tensor needs."""
     if tensor.is_contiguous():
         span = tensor.numel()
@@ -129,35 +170,25 @@ def _reach(tensor: Tensor) -> int:
     return (int(tensor.storage_offset()) + span) * tensor.element_size()
 
 
-def sharing_memory(everything: Sequence[Operands]) -> set[int]:
-    """The positions whose written tensors may overlap another's. Updated together, they would race."""
-    shared: set[int] = set()
+def sharing_memory(members: Iterable[Member]) -> tuple[set[int], set[int]]:
+    """The positions whose written tensors may overlap another's, and those whose may overlap their own."""
+    with_others: set[int] = set()
+    with_itself: set[int] = set()
     last_space, last_end, last_position = None, 0, -1
-    for space, begin, end, position in sorted(_extents(everything)):
+    for space, begin, end, position in sorted((*extent, each.position) for each in members for extent in each.extents):
         if space == last_space and begin < last_end:
-            shared.update((position, last_position))
+            (with_itself if position == last_position else with_others).update((position, last_position))
         if space != last_space or end > last_end:
             last_space, last_end, last_position = space, end, position
-    return shared
+    return with_others, with_itself
 
 
-def _extents(everything: Sequence[Operands]) -> Iterator[tuple[tuple[int, int], int, int, int]]:
-    for operands in everything:
-        device = operands.param.get_device()
-        for tensor in operands.written:
-            if size := tensor.nbytes:
-                begin = tensor.data_ptr()
-                if not tensor.is_contiguous():
-                    size = _reach(tensor) - int(tensor.storage_offset()) * tensor.element_size()
-                # On MPS an address is a buffer's handle plus an offset, and compares only within one buffer.
-                space = (device, tensor.untyped_storage().data_ptr() if tensor.is_mps else 0)
-                yield space, begin, begin + size, operands.position
-
-
-def check_slots(label: str, param: Tensor, slots: Mapping[str, Any], row_state: bool = False) -> None:
-    """The state tensors that a caller passed: the parameter's shape and device, and one dtype."""
-    dtype = None
-    for index, (name, tensor) in enumerate(slots.items()):
-        per_row = row_state and index == len(slots) - 1
-        check_tensor(f"{name} of {label}", tensor, param.shape[:1] if per_row else param.shape, param.device, dtype)
-        dtype = tensor.dtype
+def _extents(tensors: Sequence[Tensor]) -> Iterator[Extent]:
+    device = tensors[0].get_device()
+    for tensor in tensors:
+        if size := tensor.nbytes:
+            begin = tensor.data_ptr()
+            if not tensor.is_contiguous():
+                size = reach(tensor) - int(tensor.storage_offset()) * tensor.element_size()
+            # On MPS an address is a buffer's handle plus an offset, and compares only within one buffer.
+            yield (device, tensor.untyped_storage().data_ptr() if tensor.is_mps else 0), begin, begin + size

@@ -1,65 +1,112 @@
-"""Gradients that name rows of their parameter."""
+"""Parameters seen as rows, and gradients that name some of them (csrc/common/rows.h)."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-TILE = 64  # as in csrc/common/runs.h
+from ... import torch_private
+
+TILE = 64
+_FEWEST_BAND_ROWS = 64  # so that the bands' sums stay a small part of the tensor
+_MOST_BANDS = 1024
 
 
-@dataclass(frozen=True, slots=True)
-class RowGradient:
-    """The parameter is `table_rows` rows of `width`; row i of the gradient belongs to row `ids[i]`."""
+class Rows(NamedTuple):
+    """The first `dims` dimensions number the rows: `matrices` times `height` of them, each of `width` elements."""
+
+    dims: int
+    matrices: int
+    height: int
+    width: int
+
+    @property
+    def table_rows(self) -> int:
+        return self.matrices * self.height
+
+
+class RowShape(NamedTuple):
+    """As the kernels' structure of this name."""
+
+    count: int  # type: ignore[assignment]
+    width: int
+    table_rows: int
+    positions: int
+    height: int
+    band_rows: int
+    bands: int
+
+
+def table_of(shape: Sequence[int], dims: int = 1) -> Rows:
+    """As an embedding table is indexed."""
+    return Rows(dims, 1, math.prod(shape[:dims]), math.prod(shape[dims:]))
+
+
+def matrices_of(shape: Sequence[int]) -> Rows:
+    """A matrix is the last two dimensions. A vector is one column, so that its shards hold whole rows."""
+    if len(shape) < 2:
+        return table_of(shape, len(shape))
+    return Rows(len(shape) - 1, math.prod(shape[:-2]), shape[-2], shape[-1])
+
+
+def row_shape(rows: Rows, ids: Tensor | None, has_columns: bool) -> RowShape:
+    count = 0 if rows.width == 0 else rows.table_rows if ids is None else ids.numel()
+    if not has_columns:
+        return RowShape(count, rows.width, rows.table_rows, count, rows.height, 1, 1)
+    band_rows = min(max(1, rows.height), max(_FEWEST_BAND_ROWS, -(-rows.height // _MOST_BANDS)))
+    bands = max(1, -(-rows.height // band_rows))
+    positions = rows.matrices * bands if rows.width else 0
+    return RowShape(count, rows.width, rows.table_rows, positions, rows.height, band_rows, bands)
+
+
+def check_range(ids: Tensor, rows: Rows, label: str) -> None:
+    """Syncs with a GPU once; not during graph capture, where it cannot."""
+    if ids.numel() == 0 or (ids.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return
+    lowest, highest = torch.stack(ids.aminmax()).tolist()
+    if lowest < 0 or highest >= rows.table_rows:
+        raise IndexError(
+            f"the gradient names row {lowest if lowest < 0 else highest} of {label}, "
+            f"which has {rows.table_rows} rows. Nothing was changed."
+        )
+
+
+class RowScratch(NamedTuple):
+    """What a native kernel needs beside the operands. Each may be None."""
 
     ids: Tensor | None
-    """Unsorted, and may repeat. None means every row, in order."""
-    table_rows: int
-    width: int
-    row_dims: int = 1
-    """How many leading dimensions of the parameter number its rows."""
+    """int32, sorted. The sort is stable, so sums have a fixed order."""
+    order: Tensor | None
+    partials: Tensor | None
+    column_sums: Tensor | None
+    """One (matrices, width) for each of the program's."""
 
-    @property
-    def count(self) -> int:
-        return self.table_rows if self.ids is None else self.ids.numel()
 
-    @property
-    def fits_int32(self) -> bool:
-        return self.table_rows < 2**31
-
-    def check_range(self, label: str) -> None:
-        """Syncs with a GPU once; not during graph capture, where it cannot."""
-        ids = self.ids
-        if ids is None or ids.numel() == 0 or (ids.is_cuda and torch.cuda.is_current_stream_capturing()):
-            return
-        lowest, highest = torch.stack(ids.aminmax()).tolist()
-        if lowest < 0 or highest >= self.table_rows:
-            raise IndexError(
-                f"the gradient names row {lowest if lowest < 0 else highest} of {label}, "
-                f"which has {self.table_rows} rows. Nothing was changed."
-            )
-
-    def sorted_ids(self) -> tuple[Tensor, Tensor] | None:
-        """int32 ids in order, and where each came from. The sort is stable, so sums have a fixed order."""
-        if self.ids is None:
-            return None
+def row_scratch(
+    shape: RowShape, ids: Tensor | None, column_sums: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> RowScratch:
+    """`column_sums` has the count of each pass."""
+    if ids is not None:
         # Clamped first, so that a wild id cannot wrap around into the table.
-        ids, order = self.ids.clamp(-1, self.table_rows).to(torch.int32).sort(stable=True)
-        return ids, order
+        ids, order = ids.clamp(-1, shape.table_rows).to(torch.int32).sort(stable=True)
+        tiles = shape.count // TILE
+        return RowScratch(
+            ids, order, torch.empty(tiles * shape.width, dtype=dtype, device=device) if tiles else None, None
+        )
+    if not any(column_sums) or not shape.positions:
+        return RowScratch(None, None, None, None)
+    partials = torch.empty(shape.positions * max(column_sums) * shape.width, dtype=dtype, device=device)
+    sums = torch.zeros(sum(column_sums), shape.positions // shape.bands, shape.width, dtype=dtype, device=device)
+    return RowScratch(None, None, partials, sums)
 
 
-def rows_of(param: Tensor, ids: Tensor | None) -> RowGradient:
-    return RowGradient(ids, param.shape[0], math.prod(param.shape[1:]))
-
-
-def split_sparse(grad: Tensor) -> tuple[RowGradient, Tensor]:
-    """A sparse COO gradient's rows and values, without coalescing it."""
-    row_dims = grad.sparse_dim()
-    sizes = grad.shape[:row_dims]
-    indices = grad._indices()
-    ids = indices[0] if row_dims else indices.new_zeros(grad._nnz())
-    for size, inner in zip(sizes[1:], indices[1:], strict=True):
+def split_sparse(grad: Tensor) -> tuple[Rows, Tensor, Tensor]:
+    """A sparse COO gradient's rows, ids and values, without coalescing it."""
+    dims = grad.sparse_dim()
+    indices, values = torch_private.sparse_parts(grad.detach() if grad.requires_grad else grad)
+    ids = indices[0] if dims else indices.new_zeros(len(values))
+    for size, inner in zip(grad.shape[1:dims], indices[1:] if dims > 1 else (), strict=True):
         ids = torch.where((inner >= 0) & (inner < size), ids * size + inner, -1)
-    rows = RowGradient(ids, math.prod(sizes), math.prod(grad.shape[row_dims:]), row_dims)
-    return rows, grad._values().contiguous()
+    return table_of(grad.shape, dims), ids, values.contiguous()

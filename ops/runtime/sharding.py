@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .hyperparameters import to_wide
+from ... import torch_private
+from .settings import to_wide
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -19,9 +20,7 @@ def is_dtensor(tensor: object) -> bool:
 def local(tensor: Any) -> Any:
     if not is_dtensor(tensor):
         return tensor
-    shard = tensor._local_tensor
-    # The result of a redistribution may still be in flight.
-    return shard.wait() if type(shard).__name__ == "AsyncCollectiveTensor" else shard
+    return torch_private.local_shard(tensor)
 
 
 def shards_among(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -54,31 +53,58 @@ def _check_placements(label: str, param: Any) -> None:
         raise ValueError(f"{label} has the placements {param.placements}. Redistribute it to Shard or Replicate.")
 
 
-def shard_of(label: str, param: Any) -> tuple[tuple[Any, ...], int]:
-    """The process groups across which `param` is split, and a number for this shard that its replicas share."""
+class Split(NamedTuple):
+    groups: tuple[Any, ...] = ()
+    """The process groups across which a parameter is split."""
+    column_groups: tuple[Any, ...] = ()
+    """Those that split the rows of a matrix, and so each of its columns."""
+    shard: int = 0
+    """A number for this shard, which its replicas share."""
+
+
+def split_of(label: str, param: Any) -> Split:
+    split = Split()
     if not is_dtensor(param):
-        return (), 0
+        return split
     _check_placements(label, param)
     mesh = param.device_mesh
     coordinate = mesh.get_coordinate()
-    groups, ordinal = [], 0
     for dim, placement in enumerate(param.placements):
         if not placement.is_replicate() and coordinate is not None and mesh.size(dim) > 1:
-            groups.append(mesh.get_group(dim))
-            ordinal = ordinal * mesh.size(dim) + coordinate[dim]
-    return tuple(groups), ordinal
+            group = (mesh.get_group(dim),)
+            cuts_columns = _sharded_dim(placement, param) == max(0, param.dim() - 2)
+            shard = split.shard * mesh.size(dim) + coordinate[dim]
+            split = Split(split.groups + group, split.column_groups + group * cuts_columns, shard)
+    return split
 
 
-def new_row_state(label: str, param: Any, dtype: torch.dtype) -> Tensor:
-    """An uninitialized DTensor with one value for each row of `param`."""
-    if any(getattr(placement, "dim", 0) != 0 for placement in param.placements):
-        raise ValueError(f"row-wise state needs whole rows, but {label} has {param.placements}. Shard dimension 0.")
-    shard = local(param)
+def require_whole_rows(label: str, param: Any, row_dims: int) -> None:
+    """A row is all of `param` from the dimension `row_dims` on."""
+    if is_dtensor(param) and any(_sharded_dim(each, param) >= row_dims for each in param.placements):
+        raise ValueError(f"the rule needs whole rows, but {label} has {param.placements}. Shard dimension 0.")
+
+
+def _sharded_dim(placement: Any, param: Any) -> int:
+    return int(placement.dim % param.dim()) if hasattr(placement, "dim") else -1
+
+
+def placement_without(param: Any, dim: int) -> Any:
+    """That of state which has been averaged over the dimension `dim`: where that was sharded, each rank has a copy."""
+    if not is_dtensor(param):
+        return None
+    replicate = torch.distributed.tensor.Replicate()
+    return param.device_mesh, tuple(
+        replicate if _sharded_dim(each, param) == dim else each for each in param.placements
+    )
+
+
+def distributed(shard: Tensor, placement: Any, shape: Sequence[int]) -> Tensor:
+    """The tensor of this shape of which `shard` is this rank's part."""
+    if placement is None:
+        return shard
+    strides = torch.empty(shape, device="meta").stride()
     state: Tensor = torch.distributed.tensor.DTensor.from_local(
-        shard.new_empty(shard.shape[:1], dtype=dtype),
-        *placement_of(param),
-        shape=param.shape[:1],
-        stride=(1,),
+        shard, *placement, shape=torch.Size(shape), stride=strides
     )
     return state.to(shard.device)  # from_local moves an offloaded shard to the mesh's device
 
@@ -88,15 +114,20 @@ def sum_across_shards(entries: Sequence[tuple[int, tuple[Any, ...], Tensor]]) ->
 
     Ranks may serve one tensor with different launches, so position alone decides the order.
     """
-    buckets: dict[tuple[Any, ...], list[Tensor]] = {}
+    by_groups: dict[tuple[Any, ...], list[Tensor]] = {}
     for _, groups, sums in sorted(entries, key=lambda entry: entry[0]):
-        buckets.setdefault(groups, []).append(sums)
-    for groups, tensors in buckets.items():
-        # Offloaded shards are on the CPU, where NCCL cannot read them.
-        on_nccl = tensors[0].is_cpu and torch.distributed.get_backend_config(groups[0]) == "cuda:nccl"
-        device = torch.device("cuda", torch.cuda.current_device()) if on_nccl else tensors[0].device
-        same_device = all(tensor.device == tensors[0].device for tensor in tensors)
-        stacked = torch.stack(tensors if same_device else [to_wide(tensor, device) for tensor in tensors]).to(device)
+        by_groups.setdefault(groups, []).append(sums.view(-1))
+    for groups, tensors in by_groups.items():
+        first = tensors[0]
+        alike = all((tensor.device, tensor.dtype) == (first.device, torch.float64) for tensor in tensors)
+        joined = torch.cat(tensors if alike else [to_wide(tensor, first.device) for tensor in tensors])
         for group in groups:
-            torch.distributed.all_reduce(stacked, group=group)
-        torch._foreach_copy_(tensors, stacked.to(tensors[0].device).unbind())
+            joined = joined.to(_device_served(group, first.device))
+            torch.distributed.all_reduce(joined, group=group)
+        torch_private.copy_each(tensors, joined.to(first.device).split([len(tensor) for tensor in tensors]))
+
+
+def _device_served(group: Any, device: torch.device) -> torch.device:
+    """Offloaded shards are on the CPU, which a group such as NCCL's does not serve."""
+    served = [pair.partition(":")[0] for pair in torch.distributed.get_backend_config(group).split(",")]
+    return device if device.type in served else torch.device(served[0])

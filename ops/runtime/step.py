@@ -1,32 +1,63 @@
-"""Runs one step's launches."""
+"""Runs one step's passes, on any mix of backends."""
 
+from collections import deque
 from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import compress, repeat
+from operator import is_not
 
 import torch
 from torch import Tensor
 
+from ...op_builder.toolchains.cuda_module import DriverError
 from . import sharding
-from .launch import Launch
-from .plan import Request
+from .bucket import Request
+from .drivers.base import Done, Launch, Task
+from .settings import Settings
 
 
-def run_update(request: Request, launches: Sequence[Launch], controls: Mapping[torch.device, Tensor]) -> None:
-    """The launches are configured. This is where the user's tensors change."""
-    changed = [param for param, grad in zip(request.params, request.grads, strict=True) if grad is not None]
+def configure(request: Request, launches: Sequence[Launch], settings: Sequence[Settings], step: int = 0) -> None:
+    """The last chance to refuse the step."""
+    for launch in launches:
+        launch.configure(settings, step)
+    for check in request.last_checks:
+        check()
+
+
+def run_passes(request: Request, launches: Sequence[Launch], controls: Mapping[torch.device, Tensor]) -> None:
+    """This is where the user's tensors change. Once it has begun, an interrupt waits until it is over."""
+    changed = list(compress(request.params, map(is_not, request.grads, repeat(None))))
     changed += sharding.shards_among(changed)
     torch.autograd.graph.increment_version(changed)
 
-    shard_sums = []
+    tasks: deque[Task] = deque()
+    has_collectives = False
+    for index in range(max((len(launch.program.measures) for launch in launches), default=0)):
+        measuring = [launch for launch in launches if index < len(launch.program.measures)]
+        for launch in measuring:
+            tasks += launch.tasks(index, controls.get(launch.device))
+        if sharded := [launch for launch in measuring if launch.kind.shard_groups]:
+            tasks.append(partial(_sum_across_shards, request, sharded, index))
+            has_collectives = True
     for launch in launches:
-        if launch.rule.needs_norms:
-            sums = launch.measure(controls.get(launch.device))
-            if launch.shard_groups:
-                shard_sums += [
-                    (position, launch.shard_groups, row)
-                    for position, row in zip(launch.positions, sums.unbind(), strict=True)
-                    if request.grads[position] is not None
-                ]
-    if shard_sums:
-        sharding.sum_across_shards(shard_sums)
-    for launch in launches:
-        launch.update(controls.get(launch.device))
+        tasks += launch.tasks(len(launch.program.measures), controls.get(launch.device))
+
+    try:
+        _run(tasks)
+    except BaseException as error:
+        # A collective cannot be started again: the other ranks may have left it.
+        if not (has_collectives or isinstance(error, DriverError)):
+            _run(tasks)
+        raise
+
+
+def _run(tasks: deque[Task]) -> None:
+    while tasks:
+        tasks[0](tasks.popleft)
+
+
+def _sum_across_shards(request: Request, launches: Sequence[Launch], index: int, done: Done) -> None:
+    # Ranks may keep different members that have no gradient, so those take no part.
+    entries = (entry for launch in launches for entry in launch.partial_sums(index))
+    sharding.sum_across_shards([entry for entry in entries if request.grads[entry[0]] is not None])
+    done()

@@ -129,7 +129,7 @@ def test_check_passes_native_ops_and_fails_the_fallback(report, monkeypatch):
 
 def test_check_catches_a_wrong_rule(report, register):
     site = register(spoilt="spoilt_belief:AdaBeliefBuilder")
-    example = REPO / "examples" / "custom_optimizer"
+    example = REPO / "tests" / "released" / "programs"
     shutil.copy(example / "adabelief.py", site / "spoilt_belief.py")
     write(site / "adabelief.h", (example / "adabelief.h").read_text().replace("e.param * c.decay", "e.param"))
     code, ops = report("--check", "adabelief")

@@ -19,9 +19,9 @@ from build_harness import (
 from support.backends import needs_cuda
 
 from opforge.op_builder import CompileError, FusedLionBuilder, IncompatibleError, prebuild
+from opforge.op_builder.optimizer_builder import PLAIN_PRECISIONS
 from opforge.op_builder.toolchains import architectures, cpu_isa
 from opforge.op_builder.toolchains.nvrtc import NvrtcToolchain
-from opforge.op_builder.variants import PLAIN_STORAGE
 
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
 
@@ -145,14 +145,15 @@ def test_under_build_ops_alone_it_is_skipped_with_a_notice(tmp_path, monkeypatch
 def test_cuda_kernels_are_prebuilt_for_the_listed_architectures(tmp_path, monkeypatch):
     pytest.importorskip("cuda.bindings")
     monkeypatch.setattr(cpu_isa, "platform_isas", lambda: ("baseline",))
-    monkeypatch.setattr("opforge.op_builder.optimizer_builder.PREBUILT_STORAGE", PLAIN_STORAGE[:1])
+    monkeypatch.setattr("opforge.op_builder.optimizer_builder.PREBUILT_PRECISIONS", PLAIN_PRECISIONS[:1])
     monkeypatch.setenv("DS_BUILD_FUSED_LION", "1")
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0+PTX")
     monkeypatch.setattr("opforge.op_builder.cache.folder.PREBUILT", tmp_path / "prebuilt")
     prebuild.prebuild(tmp_path / "prebuilt")
     builder = FusedLionBuilder()
+    (program,) = builder.programs()
     for capability, suffixes in ((75, []), (86, [".cubin", ".ptx"]), (90, [".ptx"])):
-        unit = builder.unit(builder.prebuilt_variants(), NvrtcToolchain(capability))
+        unit = builder.unit(program, builder.standing_variants(program, prebuilt=True), NvrtcToolchain(capability))
         assert [binary.suffix for kind, binary in unit.ready_binaries() if kind == "prebuilt"] == suffixes
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.9")
     with pytest.raises(CompileError, match="fused_lion for sm_99"):

@@ -1,7 +1,6 @@
 """Puts the stand-in under opforge's CUDA backend. No other part of it knows the product's insides."""
 
 import functools
-import pkgutil
 import sys
 
 import torch
@@ -20,9 +19,10 @@ def route_cpu_tensors(patch, driver_version=R580, capability=90, mutation=("", "
     """Sends CPU tensors to the CUDA backend. `mutation` is a piece of the kernels' text, and what replaces it."""
     from cuda.bindings import driver as real_driver
 
-    from opforge.op_builder.cache.entries import Built
+    from opforge.op_builder.cache.entries import LOG, Built
     from opforge.op_builder.toolchains.nvrtc import NvrtcToolchain
-    from opforge.ops.runtime import kernels, table
+    from opforge.ops.runtime import library
+    from opforge.ops.runtime.drivers import table
 
     class Toolchain(NvrtcToolchain):
         def flags(self, target):
@@ -39,12 +39,12 @@ def route_cpu_tensors(patch, driver_version=R580, capability=90, mutation=("", "
             assert "--fmad=false" in flags, "the stand-in cannot fuse multiply-adds as NVRTC would"
             assert mutation[0] in source, f"the kernels no longer hold {mutation[0]!r}"
             compiler.compile_cuda(source.replace(*mutation), folder / "unit.so", capability)
+            (folder / LOG).touch()
             return Built(folder / "unit.so", "the stand-in")
 
     identity = f"stand-in {_own_digest()}"
-    backend = pkgutil.resolve_name(kernels.BACKENDS["cuda"])
-    patch.setitem(kernels.BACKENDS, "cpu", kernels.BACKENDS["cuda"])
-    patch.setattr(backend, "name", "cuda")
+    backend = library.DRIVERS["cuda"]
+    patch.setitem(library.DRIVERS, "cpu", backend)
     patch.setattr(backend, "make_toolchain", lambda _: Toolchain(capability))
     # The host would read a CPU tensor itself, and leave the kernel's reading of it untested.
     patch.setattr(table, "rate_for", lambda lr, _, real=table.rate_for: lr if _is_readable(lr) else real(lr, _))

@@ -149,8 +149,8 @@ MUTANTS = {
     "a dropped tail": ("lion", "at >= t.size) continue", "at >= t.size - 1) continue", WRONG_NUMBERS),
     "a tail too long": ("lion", "at >= t.size) continue", "at > t.size) continue", "outside"),
     "wide accesses at any address": ("lion", "% sizeof(Unit) == 0", "% 1 == 0", "misaligned"),
-    "a sum without its barrier": ("lars", "__syncthreads();", "", WRONG_NUMBERS),
-    "a barrier for one warp": ("lars", "__syncthreads();", "if (threadIdx.x < 32) __syncthreads();", "barrier"),
+    "a sum without its barrier": ("lars", "flag = __syncthreads_or(flag);", "", WRONG_NUMBERS),
+    "a barrier for one warp": ("lars", "flag = __syncthreads_or", "if (threadIdx.x < 32) __syncthreads_or", "barrier"),
     "a team that waits for the whole warp": ("row_wise", "__syncwarp(mask());", "__syncwarp(~0u);", "mask reached"),
 }
 

@@ -5,40 +5,46 @@ import re
 import pytest
 
 from opforge import op_builder
-from opforge.op_builder.toolchains.base import Unit
 from opforge.op_builder.toolchains.nvrtc import NvrtcToolchain
-from opforge.op_builder.variants import Variant
+from opforge.rules.formats import Precision, choose_variant
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
 
-def compile_for(target, builder, variants):
-    unit = Unit(builder.name, builder.source("cuda", variants), NvrtcToolchain(90), target)
-    return unit.load(lambda binary: binary.read_bytes())
+def compile_for(target, builder, program, variants):
+    return builder.unit(program, variants, NvrtcToolchain(90), target).load(lambda binary: binary.read_bytes())
 
 
 @pytest.mark.parametrize("name", ["FusedLARS", "FusedLamb", "FusedLion", "FusedAdagrad", "FusedSGD", "SparseAdam"])
 def test_each_rules_plain_variants(name):
     builder = getattr(op_builder, f"{name}Builder")()
-    cubin = compile_for("sm_90", builder, builder.plain_variants())
-    assert all(f"{variant.symbol}_update".encode() in cubin for variant in builder.plain_variants())
+    for program in builder.programs():
+        variants = builder.standing_variants(program)
+        cubin = compile_for("sm_90", builder, program, variants)
+        assert len(variants) == 3 and all(f"{variant.symbol}_update".encode() in cubin for variant in variants)
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_120"])
-def test_each_storage_format(target):
-    variants = [
-        Variant("bfloat16", "float32", "float32", 3, master=True, stochastic=True),
-        Variant("float16", "float16", "float16", 2, stochastic=True, output=True),
-        Variant("float64", "float32", "bfloat16", 2),
-        Variant("bfloat16", "bfloat16", "bfloat16", 2, stochastic=True, rows=True, row_state=True, output=True),
-    ]
-    cubin = compile_for(target, op_builder.FusedAdamBuilder(), variants)
-    assert all(f"{variant.symbol}_update".encode() in cubin for variant in variants)
+@pytest.mark.parametrize(
+    ("slots", "row_state", "precision", "output"),
+    [
+        (3, False, Precision("bfloat16", "float32", "float32", master=True, stochastic=True), False),
+        (2, False, Precision("float16", "float16", "float16", stochastic=True), True),
+        (2, False, Precision("float64", "float32", "bfloat16"), False),
+        (2, True, Precision("bfloat16", "bfloat16", "bfloat16", stochastic=True), True),
+    ],
+)
+def test_each_storage_format(target, slots, row_state, precision, output):
+    builder = op_builder.SparseAdamBuilder()
+    program = builder.program(slots, row_state)
+    variant = choose_variant(program, precision, output=output)
+    assert f"{variant.symbol}_update".encode() in compile_for(target, builder, program, [variant])
 
 
 def test_adam_moves_16_bytes_at_a_time_and_keeps_nothing_in_local_memory():
     builder = op_builder.FusedAdamBuilder()
-    ptx = compile_for("compute_90", builder, builder.plain_variants()[:2]).decode()
+    (program,) = builder.programs()
+    ptx = compile_for("compute_90", builder, program, builder.standing_variants(program)[:2]).decode()
     updates = [kernel for kernel in ptx.split(".entry ") if re.match(r"\w+_update\(", kernel)]
     assert len(updates) == 2
     for kernel in updates:

@@ -20,7 +20,8 @@ from support.checking import Checked, assert_same_bits, everything, give_grads, 
 
 from opforge.op_builder.toolchains import cpu_isa
 from opforge.op_builder.toolchains.host import HostToolchain
-from opforge.ops.runtime import cpu
+from opforge.ops.runtime import bucket
+from opforge.ops.runtime.drivers import cpu
 
 CPU = BACKENDS[0]
 
@@ -130,17 +131,18 @@ def test_neon_under_emulation(expected, monkeypatch, tmp_path):
     subprocess.run(["aarch64-linux-gnu-g++", "-O1", source, "-o", runner], check=True)
 
     class ArmLaunch(cpu.CpuLaunch):
-        def __init__(self, rule, library, members):
-            self.tensors = [tensor for member in members for tensor in (*member.written, member.grad)]
-            super().__init__(rule, library, members)
+        def __init__(self, library, operands, ratios):
+            self.tensors = [tensor for each in operands for tensor in (each.param, each.grad, *each.state.values())]
+            super().__init__(library, operands, ratios)
 
-        def _job(self, control):
-            self.control = [] if control is None else [control]
-            return super()._job(control)
+        def _job(self, index, control):
+            self.extras = [tensor for tensor in (control, self.ratios) if tensor is not None]
+            return super()._job(index, control)
 
-        def run(self, kernel, job):
+        def run(self, kernel, job, done=int):
             calls.append(kernel)
-            self.library.call(kernel, job, [self.memory, *self.tensors, *self._held, *self.control])
+            self.library.call(kernel, job, [self.memory, *self.tensors, *self.held, *self.extras])
+            done()
 
     class ArmToolchain(HostToolchain):
         def compile(self, *arguments):
@@ -148,11 +150,11 @@ def test_neon_under_emulation(expected, monkeypatch, tmp_path):
                 patch.setenv("CXX", "aarch64-linux-gnu-g++")
                 return super().compile(*arguments)
 
-    monkeypatch.setattr(cpu, "CpuLaunch", ArmLaunch)
-    monkeypatch.setattr(cpu.CpuBackend, "KEEPS_TABLES", False)
-    monkeypatch.setattr(cpu.CpuBackend, "make_toolchain", lambda _: ArmToolchain(["neon"]))
-    monkeypatch.setattr(cpu.CpuBackend, "open", lambda _, binary: ArmProcess(binary, runner))
+    monkeypatch.setattr(cpu.CpuDriver, "LAUNCH", ArmLaunch)
+    monkeypatch.setattr(bucket, "_keeps_table", lambda _: False)
+    monkeypatch.setattr(cpu.CpuDriver, "make_toolchain", lambda _: ArmToolchain(["neon"]))
+    monkeypatch.setattr(cpu.CpuDriver, "open", lambda _, binary: ArmProcess(binary, runner))
     with CPU.active():
         assert_same_bits(elementwise_results(), expected)
         check_sums_and_rows()
-    assert {"update", "measure", "tiles", "grads"} <= {kernel.rpartition("_")[2] for kernel in calls}
+    assert {"update", "measure0", "tiles", "norm"} <= {kernel.rpartition("_")[2] for kernel in calls}

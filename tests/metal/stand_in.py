@@ -18,8 +18,8 @@ from support import fibres
 from support.fibres import MOST_THREADS_IN_A_GROUP, is_available
 
 from opforge.op_builder import metal
-from opforge.ops.runtime import hyperparameters, kernels
-from opforge.ops.runtime.mps import launch
+from opforge.ops.runtime import library, settings
+from opforge.ops.runtime.drivers.mps import launch
 
 from .language import METAL_3_1, MOST_BUFFERS, SHIM, Argument, as_cxx, parse, shim_flags
 
@@ -33,7 +33,7 @@ _DTYPES = {
     "unsigned short": {torch.float16, torch.bfloat16, torch.int16, torch.uint16},
     "unsigned int": {torch.float32, torch.int32, torch.uint32},
 }
-_REAL_CPU_BACKEND = kernels.BACKENDS["cpu"]
+_REAL_CPU_BACKEND = library.DRIVERS["cpu"]
 
 
 class BindingError(AssertionError):
@@ -121,6 +121,8 @@ class Kernel:
                 address, size = held[-1].buffer_info()[0], len(held[-1]) * held[-1].itemsize
             addresses[index] = address
             regions.append((address, size, argument.is_writable))
+        if any(begin + size > following for (begin, size, _), (following, *_) in itertools.pairwise(sorted(regions))):
+            raise BindingError(f"{self._name} got buffers that overlap, which Metal assumes that they do not")
         self._binary.run(self._name, addresses.buffer_info()[0], regions, threads, group_size)
 
 
@@ -160,7 +162,7 @@ def _rate_on_device(lr, device):
 
 def route_cpu_tensors(patch, to_metal, compiler=compile_shader):
     """Sends CPU tensors to the Metal backend, or back to their own."""
-    patch.setitem(kernels.BACKENDS, "cpu", kernels.BACKENDS["mps"] if to_metal else _REAL_CPU_BACKEND)
+    patch.setitem(library.DRIVERS, "cpu", library.DRIVERS["mps"] if to_metal else _REAL_CPU_BACKEND)
     if to_metal:
         _folder()  # before a test moves the cache
         patch.setattr(metal, "require_mps", lambda: None)
@@ -181,7 +183,7 @@ def mutating(old, new, **options):
 @contextlib.contextmanager
 def without_float64():
     """Has the host code keep its sums and coefficients on the CPU as it does on MPS."""
-    real = hyperparameters.wide_dtype
+    real = settings.wide_dtype
     with pytest.MonkeyPatch.context() as patch:
         for name, module in list(sys.modules.items()):
             if name.startswith("opforge.") and getattr(module, "wide_dtype", None) is real:

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import threading
 import warnings
 
 import pytest
@@ -12,10 +13,10 @@ from support.backends import Backend
 from support.cases import ADAMW, CASE
 from support.checking import Checked, give_grads, make_params
 
-from opforge.op_builder import CompileError, FallbackWarning, FusedAdamBuilder, IncompatibleError, LoadError
-from opforge.ops.runtime import kernels
-from opforge.ops.runtime.mps import backend as metal_backend
-from opforge.ops.runtime.mps.launch import GROUP_ELEMENTS, THREADS
+from opforge.op_builder import CompileError, FallbackWarning, FusedAdamBuilder, IncompatibleError, LoadError, loading
+from opforge.ops.runtime.drivers.mps import driver as metal_backend
+from opforge.ops.runtime.drivers.mps.launch import GROUP_ELEMENTS, THREADS
+from opforge.rules.formats import Variant
 
 FOREACH = Backend("foreach", "foreach", "cpu")
 BROKEN = ("struct Share {", "struct Share { oops")
@@ -42,7 +43,7 @@ def messages():
 
 @pytest.fixture(autouse=True)
 def nothing_remembered(monkeypatch):
-    monkeypatch.setattr(kernels, "_outcomes", {})
+    monkeypatch.setattr(loading, "_memos", {})
 
 
 def test_without_compile_shader_everything_falls_back(use_compiler, monkeypatch, messages):
@@ -82,7 +83,7 @@ def test_bfloat16_needs_no_bfloat_type(use_compiler):
 
 
 def without_bfloat_kernels(source):
-    return compile_shader(re.sub(r"(?m)^OPFORGE_\w+_KERNELS\(.*BF16.*$", "", source))
+    return compile_shader(re.sub(r"(?m)^OPFORGE_\w+_KERNEL\(bf16.*$", "", source))
 
 
 def test_missing_bfloat16_kernels_cost_bfloat16_alone(use_compiler, messages):
@@ -99,21 +100,22 @@ def test_a_kernel_that_fails_its_self_check_falls_back_alone(use_compiler, messa
     assert train(backend, [torch.float16]) == train(backend, [torch.float16]) == {"foreach"}
     assert train(backend, [torch.float32, torch.bfloat16]) == {"mps"}
     (message,) = messages()
-    assert "f16_f16_f32_2 and the fallback disagree on param" in message
+    assert "f16_f16_f32_f32 and the fallback disagree on param" in message
 
 
 @pytest.mark.parametrize(
     ("case", "options", "old", "new"),
     [
-        ("adamw", {"stochastic_rounding": True}, "0, u32(at));", "0, 0u);"),
+        ("adamw", {"stochastic_rounding": True}, "{c.keys, u32(at), 0}", "{c.keys, 0u, 0}"),
         ("adamw", {"master_weights": True, "stochastic_rounding": True}, "u32(job.plan->master_key)", "0u"),
         ("adamw", {}, "|| is_skipped(job)) return;", ") return;"),
-        ("adamw", {}, "load_grad(job, at) * factor", "load_grad(job, at)"),
-        ("lamb", {}, "= c.rule.ratio;", "= 1;"),
+        ("adamw", {}, ": grad_", ": 2 * grad_"),  # a side that only some modes take
+        ("adamw", {}, "load_grad(job, at) * c.grad_factor", "load_grad(job, at)"),
+        ("lamb", {}, "= results_of(job).ratio;", "= 1;"),
         ("sparse_adam", {}, "begin + TILE, column", "begin + TILE - 1, column"),
     ],
 )
-def test_the_self_check_covers_rounding_skipping_norms_and_tiles(use_compiler, case, options, old, new):
+def test_the_self_check_covers_rounding_skipping_modes_norms_and_tiles(use_compiler, case, options, old, new):
     backend = use_compiler(mutating(old, new))
     with pytest.raises(LoadError, match="disagree"):
         train(backend, [torch.bfloat16], CASE[case], **options)
@@ -181,8 +183,9 @@ def test_load_returns_functions_that_run_on_metal(use_compiler):
 
 def test_a_forked_child_does_not_wait_for_a_build_of_its_parent(use_compiler):
     ADAMW.make(make_params([(3,)], use_compiler()))
-    (outcome,) = kernels._outcomes.values()
-    with outcome.lock:
-        if (child := os.fork()) == 0:
-            os._exit(outcome.lock.locked())
+    (memo,) = (each for each in loading._memos.values() if isinstance(next(iter(each.loaded), None), Variant))
+    (building := threading.Thread(target=memo.lock.acquire)).start()
+    building.join()
+    if (child := os.fork()) == 0:
+        os._exit(not memo.lock.acquire(blocking=False))
     assert os.waitpid(child, 0)[1] == 0

@@ -13,8 +13,8 @@ from support.checking import Checked, assert_same_bits, everything, give_grads, 
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from opforge.ops.runtime.mps.launch import GROUP_ELEMENTS, THREADS
-from opforge.ops.runtime.operands import Operands, sharing_memory
+from opforge.ops.runtime.drivers.mps.launch import GROUP_ELEMENTS, THREADS
+from opforge.ops.runtime.operands import make_operands, sharing_memory
 
 
 @core_cases
@@ -85,8 +85,8 @@ def test_nan_survives_fast_math_because_the_bits_are_tested(use_compiler):
 
 
 def test_an_unbounded_ratio_reaches_the_shader_as_a_finite_number(use_compiler):
-    finite_or_void = "hyper.max_coeff = to_bits(hyper.max_coeff) < 0x7f800000u ? hyper.max_coeff : 0; const float lr ="
-    backend = use_compiler(mutating("const float lr =", finite_or_void))
+    number = "job.settings->numbers[at]"
+    backend = use_compiler(mutating(f"= {number};", f"= to_bits({number}) < 0x7f800000u ? {number} : 0;"))
     Checked(CASE["lamb_apex"], backend, make_params([(9,)], backend)).run()
 
 
@@ -108,10 +108,10 @@ def test_buffers_whose_handles_are_neighbours_do_not_overlap():
     def operands(position, buffer, begin, end):
         param = torch.zeros(1000)[begin:end].as_subclass(LikeMps)
         param.handle = handles[buffer]
-        return Operands(position, 0, None, param, None, {})
+        return make_operands(None, None, param, param, {}, position=position).member
 
-    assert sharing_memory([operands(0, 0, 0, 500), operands(1, 1, 0, 500), operands(2, 0, 500, 999)]) == set()
-    assert sharing_memory([operands(0, 0, 0, 500), operands(1, 1, 0, 500), operands(2, 0, 499, 999)]) == {0, 2}
+    assert sharing_memory([operands(0, 0, 0, 500), operands(1, 1, 0, 500), operands(2, 0, 500, 999)])[0] == set()
+    assert sharing_memory([operands(0, 0, 0, 500), operands(1, 1, 0, 500), operands(2, 0, 499, 999)])[0] == {0, 2}
 
 
 class Recorder(TorchDispatchMode):

@@ -6,48 +6,57 @@ import pytest
 import torch
 from metal.language import needs_libclang, parse
 
-from opforge.op_builder import FusedAdamBuilder, OptimizerBuilder, SparseAdamBuilder
+from opforge.op_builder import FusedAdamBuilder, OptimizerBuilder, SparseAdamBuilder, codegen
 from opforge.op_builder.registry import own_builders
 from opforge.op_builder.sources import CSRC
-from opforge.ops.runtime.kernels import Kernels
-from opforge.ops.runtime.mps.launch import entry_points
+from opforge.ops.runtime.drivers.mps.launch import entry_points
+from opforge.ops.runtime.library import Library
 
 BUILDERS = [cls for cls in own_builders() if issubclass(cls, OptimizerBuilder) and cls.BACKEND is None]
 every_builder = pytest.mark.parametrize("builder", [cls() for cls in BUILDERS], ids=lambda builder: builder.name)
 
 
-def variants_of(builder):
-    variants = [variant for variant in builder.prebuilt_variants() if variant.param != "float64"]
+def variants_of(builder, program):
+    variants = [each for each in builder.standing_variants(program, prebuilt=True) if each.math_dtype != "float64"]
     if isinstance(builder, SparseAdamBuilder):
         variants += [variant._replace(output=True) for variant in variants]
     return variants
+
+
+def plain_shader(builder):
+    program = builder.programs()[-1]
+    return program, codegen.source(program, builder.standing_variants(program), "mps")
 
 
 @needs_libclang
 @every_builder
 @pytest.mark.parametrize("version", [300, 310])
 def test_every_variant_is_valid_and_has_the_kernels_that_the_host_calls(builder, version):
-    variants = variants_of(builder)
-    kernels = parse(builder.source("mps", variants), version)
-    assert set(kernels) == {name for variant in variants for name in entry_points(builder.RULE, variant).values()}
+    for program in builder.programs(prebuilt=True):
+        variants = variants_of(builder, program)
+        kernels = parse(codegen.source(program, variants, "mps"), version)
+        assert set(kernels) == {name for variant in variants for name in entry_points(program, variant).values()}
 
 
 @every_builder
 def test_every_variant_compiles_and_passes_its_self_check(metal, builder):
-    kernels, wanted = Kernels(builder), [(torch.device(metal.device), variant) for variant in variants_of(builder)]
-    kernels.require(wanted)
-    assert {kernels.serving(*pair) for pair in wanted} == {"mps"}
+    library, programs = Library(builder), builder.programs(prebuilt=True)
+    wanted = [
+        (torch.device(metal.device), each, variant) for each in programs for variant in variants_of(builder, each)
+    ]
+    library.require(wanted)
+    assert set(map(library.serving, wanted)) == {"mps"}
 
 
 @every_builder
 def test_the_shader_holds_the_shared_rule_and_needs_no_include_path(builder):
-    source = builder.source("mps", builder.plain_variants())
-    assert source.count(builder.header().read_text().partition("#pragma once")[2]) == 1
+    program, source = plain_shader(builder)
+    assert source.count(program.text) == 1
     assert set(re.findall(r"^\s*#\s*include\s*(\S+)", source, re.MULTILINE)) == {"<metal_stdlib>"}
     # The stand-in's header is small, and would miss a clash with a name in the real namespace.
     assert "using namespace" not in source
     driver = "".join(path.read_text() for path in (CSRC / "mps").iterdir())
-    assert not re.search(rf"\b{builder.RULE.name}\b", driver)
+    assert not re.search(rf"\b{builder.RULE.name}\b", driver, re.IGNORECASE)
 
 
 def shader(before="", body="", arguments=""):
@@ -125,15 +134,14 @@ def test_bfloat_exists_from_metal_3_1():
 @pytest.mark.parametrize(
     ("old", "new", "reason"),
     [
-        ("update(Adam c,", "update(const Adam& c,", "needs an address space"),
-        ("Wide decay =", "double decay =", "poisoned"),
-        ("if (F::SLOTS == 3)", "if constexpr (F::SLOTS == 3)", "C..17"),
+        ("run(Rule<F> c,", "run(const Rule<F>& c,", "needs an address space"),
+        ("const Wide lr_", "const double lr_", "poisoned"),
+        ("if (!HAS_COLUMNS)", "if constexpr (!HAS_COLUMNS)", "C..17"),
         ("#define OPFORGE_GLOBAL device", "#define OPFORGE_GLOBAL", "no matching function|address space"),
     ],
 )
 def test_an_edit_of_shared_code_that_only_metal_would_refuse_is_rejected(old, new, reason):
-    builder = FusedAdamBuilder()
-    source = builder.source("mps", builder.plain_variants())
+    _, source = plain_shader(FusedAdamBuilder())
     assert old in source
     with pytest.raises(SyntaxError, match=reason):
         parse(source.replace(old, new))

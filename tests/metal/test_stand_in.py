@@ -1,5 +1,7 @@
 """The stand-in binds as compile_shader does, and catches wrong shaders and wrong bindings."""
 
+import functools
+
 import pytest
 import torch
 from metal.stand_in import BindingError, compile_shader, mutating, needs_stand_in
@@ -8,8 +10,8 @@ from support.checking import Checked, make_params
 from support.fibres import KernelFault
 
 from opforge.op_builder import LoadError
-from opforge.ops.runtime.mps import backend as metal_backend
-from opforge.ops.runtime.mps.launch import MetalLaunch
+from opforge.ops.runtime.drivers.mps import driver as metal_backend
+from opforge.ops.runtime.drivers.mps.launch import MetalLaunch
 
 pytestmark = needs_stand_in
 
@@ -122,17 +124,16 @@ def test_an_unbound_buffer_is_refused(library):
 
 
 BARRIER = "metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);"
-ROW_BARRIER = "metal::threadgroup_barrier(metal::mem_flags::mem_device | metal::mem_flags::mem_threadgroup);"
 WRONG_NUMBERS = {
-    "the sign of the step": ("adamw", "- c.step_size * quotient", "+ c.step_size * quotient"),
+    "the sign of the step": ("adamw", "v.param = new_param", "v.param = 2 * v.param - new_param"),
     "a dropped tail": ("adamw", "end < size ? end : size", "end < size ? end : size - 1"),
-    "swapped moments": ("adamw", "{state0, state1,", "{state1, state0,"),
+    "swapped moments": ("adamw", "X(F, 0, 15) X(F, 1, 16)", "X(F, 1, 16) X(F, 0, 15)"),
     "swapped settings": ("adamw", "float lr, grad_multiplier;", "float grad_multiplier, lr;"),
     "a count that stands still": ("adamw", "counter##n[0] += 1", "counter##n[0] += 0"),
     "a sum without barriers": ("lamb", BARRIER, ""),
-    "a partial sum left out": ("lars", "at = bounds[group] + lane", "at = bounds[group] + lane + 1"),
-    "another tensor's norms": ("lamb", "job.sums[2 * index], job", "job.sums[0], job"),
-    "a row's mean without a barrier": ("row_wise", ROW_BARRIER, ""),
+    "a partial sum left out": ("lars", "at = begin + lane", "at = begin + lane + 1"),
+    "another tensor's norms": ("lamb", "+ job.plan->index)", ")"),
+    "a row's mean without a barrier": ("row_wise", f"= sum;\n        {BARRIER}", "= sum;"),
     "truncation to bfloat16": ("adamw", "bits + 0x7fffu + ((bits >> 16) & 1u)", "bits"),
 }
 
@@ -173,9 +174,9 @@ def test_the_self_check_refuses_a_wrong_shader(use_compiler, name):
     [
         ("end < size ? end : size", "end", KernelFault, "outside"),
         ("if (F::OUTPUT) job.output[at]", "job.output[at]", KernelFault, "store outside"),
-        ("i64 size;", "i64 size, spare;", BindingError, "plan takes 112 bytes"),
+        ("i64 size;", "i64 size, spare;", BindingError, "plan takes 168 bytes"),
         ("constant i64& count", "constant int& count", BindingError, "count points to"),
-        ("master [[buffer(2)]]", "master [[buffer(18)]]", BindingError, "has the buffers"),
+        ("master [[buffer(2)]]", "master [[buffer(28)]]", BindingError, "has the buffers"),
     ],
 )
 def test_a_shader_that_does_not_fit_the_launch_code_is_caught(use_compiler, old, new, error, reason):
@@ -185,17 +186,21 @@ def test_a_shader_that_does_not_fit_the_launch_code_is_caught(use_compiler, old,
 
 
 @pytest.mark.parametrize(
-    ("method", "spoil", "reason"),
+    ("buffer", "spoil", "reason"),
     [
-        ("_settings_of", lambda values: [round(value) for value in values], "settings points to"),
-        ("_settings_of", lambda values: values[:-1], "settings takes"),
-        ("_plan_of", lambda values: [float(value) for value in values], "plan points to"),
-        ("_as_floats", lambda tensor: tensor.double(), "float64"),
+        (13, lambda values: [round(value) for value in values], "settings points to"),
+        (13, lambda values: values[:-1], "settings takes"),
+        (14, lambda values: [float(value) for value in values], "plan points to"),
+        (6, lambda tensor: tensor.double(), "float64"),
     ],
 )
-def test_launch_code_that_does_not_fit_the_shader_is_caught(use_compiler, monkeypatch, method, spoil, reason):
-    real = getattr(MetalLaunch, method)
-    monkeypatch.setattr(MetalLaunch, method, lambda *arguments: spoil(real(*arguments)))
+def test_launch_code_that_does_not_fit_the_shader_is_caught(use_compiler, monkeypatch, buffer, spoil, reason):
+    def spoilt(*arguments, real=MetalLaunch._dispatch):
+        dispatch = real(*arguments)
+        bound = [spoil(value) if index == buffer else value for index, value in enumerate(dispatch.args)]
+        return functools.partial(dispatch.func, *bound, **dispatch.keywords)
+
+    monkeypatch.setattr(MetalLaunch, "_dispatch", spoilt)
     backend = use_compiler()
     with pytest.raises(BindingError, match=reason):
         run_checked(backend)

@@ -218,3 +218,40 @@ def test_norms_of_fp16_do_not_overflow(case, backend):
     give_grads([param])
     param.grad *= 1000
     checked.step()
+
+
+ROUNDINGS = [{}, {"stochastic_rounding": True, "seed": 0}, {"stochastic_rounding": True, "seed": 1}]
+
+
+@pytest.mark.parametrize(("old", "new"), [(0, 1), (1, 0), (1, 2)], ids=["turned on", "turned off", "another seed"])
+@pytest.mark.parametrize("how", ["edited", "edited and saved", "edited after a load"])
+def test_masters_keep_their_bits_when_the_rounding_changes(backend, old, new, how):
+    params = make_params([(3000,)], backend, torch.bfloat16)
+    optimizer = ADAMW.make(params, master_weights=True, **ROUNDINGS[old])
+    run_steps(optimizer, 2)
+    expected = optimizer.state[params[0]]["master"].clone()
+    if how == "edited after a load":
+        optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.param_groups[0].update({"lr": 0.0, "stochastic_rounding": False} | ROUNDINGS[new])
+    if how == "edited and saved":
+        saved, optimizer = optimizer.state_dict(), ops.AdamW(params)
+        optimizer.load_state_dict(saved)
+    params[0].data[:100] = expected[:100] = 42.0
+    run_steps(optimizer, 1)
+    backend.assert_ran(optimizer)
+    assert_same_bits(optimizer.state[params[0]]["master"], expected)
+    assert "master_rounding" not in optimizer.state_dict()["state"][0]
+
+
+def test_masters_keep_their_bits_on_a_resume_with_stochastic_rounding_newly_on(backend):
+    params = make_params([(3000,)], backend, torch.bfloat16)
+    original = ADAMW.make(params, master_weights=True)
+    run_steps(original, 2)
+    (fresh,) = make_params([(3000,)], backend, torch.bfloat16)
+    resumed = ADAMW.make([fresh], master_weights=True, stochastic_rounding=True)
+    resumed.load_state_dict(original.state_dict())
+    fresh.data.copy_(params[0])
+    resumed.param_groups[0]["lr"] = 0.0
+    run_steps(resumed, 1)
+    assert_same_bits(resumed.state[fresh]["master"], original.state[params[0]]["master"])
+    assert (fresh != params[0]).any()

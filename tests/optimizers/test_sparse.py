@@ -201,3 +201,15 @@ def test_caffe2_refuses_bad_input_with_nothing_changed(backend, changes, error, 
     with pytest.raises(error, match=named):
         caffe2.sparse_adam(**arguments)
     assert_same_bits(list(tensors), before)
+
+
+def test_a_group_can_keep_a_second_moment_for_each_element(backend):
+    table, head = params = make_params([(9, 4), (1, 16)], backend)
+    optimizer = CASE["row_wise"].make([{"params": [table]}, {"params": [head], "rowwise": False}])
+    checked = Checked(CASE["row_wise"], backend, params)
+    checked.optimizer, checked.overrides[head] = optimizer, {"row_wise": False}
+    checked.run(2)
+    assert [optimizer.state[param]["exp_avg_sq"].shape for param in params] == [(9,), (1, 16)]
+    resumed = ops.RowWiseSparseAdam([{"params": [param]} for param in params])
+    resumed.load_state_dict(optimizer.state_dict())
+    assert_same_bits(everything(resumed), everything(optimizer))

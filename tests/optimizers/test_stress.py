@@ -63,7 +63,7 @@ def test_a_steady_loop_plans_once(tabled, monkeypatch):
     params = make_params([(30,)] * 4, tabled)
     optimizer = ADAMW.make([{"params": params[:2]}, {"params": params[2:]}])
     run_steps(optimizer, 1)
-    monkeypatch.delattr(Planner, "_replan")
+    monkeypatch.delattr(Planner, "_revise")
     for step in range(4):
         give_grads(params)
         params[step].grad = None

@@ -9,6 +9,7 @@ from meshes import backend_of, line, random_grads, random_param, sharded_model, 
 from ranks import gathered
 from support.cases import ADAMW, CASE
 from support.checking import assert_rounded, assert_same_bits
+from support.traced import CAUTIOUS, FACTORED
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.debug import CommDebugMode
@@ -17,9 +18,11 @@ from torch.testing._internal.two_tensor import TwoTensor
 from unsharded import Unsharded, loss_of, make_model, train, whole
 
 from opforge import ops
+from opforge.ops.runtime import sharding
 from opforge.ops.runtime.plan import Planner
 
 RULES = [CASE[name] for name in ("adamw", "amsgrad", "row_wise", "lars", "lamb", "lion", "adagrad", "sgd_damped")]
+RULES += [CAUTIOUS, FACTORED]
 LAMB, LARS = CASE["lamb"], CASE["lars"]
 
 
@@ -97,6 +100,28 @@ def check_each_element_counts_once_in_any_placement(job):
         backend_of(job).assert_ran(optimizer)
 
 
+def check_columns_are_summed_over_whichever_ranks_hold_their_rows(job):
+    layouts = [
+        ((3, 7, 4), Shard(0)),
+        ((3, 7, 4), Shard(1)),
+        ((1, 4), Shard(0)),
+        ((5,), Shard(0)),
+        ((7, 4), Replicate()),
+    ]
+    for name in ("native", "mixed"):
+        params = [random_param(shape, line(job), [placement]) for shape, placement in layouts]
+        with backend_of(job, name).active():
+            optimizer = follow(FACTORED, params, (random_grads(params) for _ in range(3)))
+        for copies in (gathered(optimizer.state[param]["columns"].to_local()) for param in params[1:4]):
+            torch.testing.assert_close(copies, copies[:1] * job.world)
+
+
+def check_sums_go_to_a_device_that_the_group_serves(job):
+    for config, expected in (("cuda:nccl2", "cuda"), ("cpu:gloo,cuda:nccl-lazy", "cpu"), ("xpu:xccl", "xpu")):
+        with mock.patch.object(torch.distributed, "get_backend_config", return_value=config):
+            assert sharding._device_served(None, torch.device("cpu")).type == expected
+
+
 def check_tensor_parallel_inside_fsdp(job):
     grid = square(job)
     model = torch.nn.Sequential(torch.nn.Linear(6, 16), torch.nn.Tanh(), torch.nn.Linear(16, 4)).to(job.device)
@@ -164,7 +189,7 @@ def check_gradients_come_and_go_while_one_rank_replans(job):
 def check_the_plan_outlives_fsdps_new_gradients(job):
     model = sharded_model(line(job))
     optimizer = LAMB.make(model.parameters(), max_grad_norm=1.0)
-    with mock.patch.object(Planner, "_replan", autospec=True, side_effect=Planner._replan) as replan:
+    with mock.patch.object(Planner, "_revise", autospec=True, side_effect=Planner._revise) as replan:
         train(model, optimizer, range(4), job)
     assert replan.call_count == 1
     backend_of(job).assert_ran(optimizer)

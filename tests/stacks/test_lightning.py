@@ -63,6 +63,14 @@ def test_max_grad_norm_clips_as_lightning_does():
     assert ours.made.backends == {"cpu"} and ours.made.skipped_steps == 1
 
 
+def test_a_trainer_that_does_not_clip_leaves_unscaling_to_the_users_hook():
+    class Unscaling(Model):
+        def on_before_optimizer_step(self, optimizer):
+            self.trainer.scaler.unscale_(optimizer)
+
+    torch.testing.assert_close(fit(Unscaling(ops.AdamW), "16-mixed"), fit(Model(torch.optim.AdamW), "16-mixed"))
+
+
 def test_fp16_gradients_are_unscaled_in_the_step():
     ours = Model(ops.AdamW, torch.float16, master_weights=True)
     torch.testing.assert_close(fit(ours, "16-mixed"), fit(Model(torch.optim.AdamW), "16-mixed").half())

@@ -52,6 +52,13 @@ CASES = [
     Case("lamb_clamped", ops.FusedLamb, {**ADAM, "eps_inside_sqrt": True, "max_coeff": 0.9}, reference.lamb),
     Case("lamb_apex", ops.FusedLamb, {**ADAM, "variant": "apex", "max_coeff": 0.1}, reference.lamb),
     Case("lamb_apex_no_decay", ops.FusedLamb, {**ADAM, "variant": "apex", "weight_decay": 0}, reference.lamb),
+    Case("nvlamb", ops.FusedLamb, {**ADAM, "variant": "apex", "weight_decay": 0, "use_nvlamb": True}, reference.lamb),
+    Case(
+        "lamb_l2",
+        ops.FusedLamb,
+        {**ADAM, "variant": "apex", "adam_w_mode": False, "grad_averaging": False},
+        reference.lamb,
+    ),
     Case("lion", ops.FusedLion, LION, reference.lion),
     Case("cpu_lion", ops.DeepSpeedCPULion, LION, reference.lion),
     Case(

@@ -74,7 +74,12 @@ def lars(p, g, state, t, *, lr, momentum, lars_coeff, weight_decay, eps, adapt=T
 
 
 def lamb(p, g, state, t, *, lr, betas, eps, weight_decay, variant="deepspeed", ratios=None, **options):
+    adapts = variant == "deepspeed" or weight_decay or options.get("use_nvlamb")
+    if not options.get("adam_w_mode", True):
+        g, weight_decay = g + weight_decay * p, 0
     m, v = _moments(g, state, betas)
+    if not options.get("grad_averaging", True):
+        m = betas[0] * state["exp_avg"] + g
     c1, c2 = _corrections(betas, t, options.get("bias_correction", True))
     if variant == "apex":
         u = (m / c1) / ((v / c2).sqrt() + eps) + weight_decay * p
@@ -82,7 +87,7 @@ def lamb(p, g, state, t, *, lr, betas, eps, weight_decay, variant="deepspeed", r
         u = m / ((v + eps).sqrt() if options.get("eps_inside_sqrt") else v.sqrt() + eps) + weight_decay * p
         lr = lr * math.sqrt(c2) / c1
     ratio = 1.0
-    if p.norm() > 0 and u.norm() > 0 and (variant == "deepspeed" or weight_decay):
+    if p.norm() > 0 and u.norm() > 0 and adapts:
         ratio = float(p.norm() / u.norm())
         if variant == "deepspeed":
             ratio = min(max(ratio, options.get("min_coeff", 0.01)), options.get("max_coeff", 10.0))

@@ -1,0 +1,71 @@
+// The contract between a program's text and the drivers. opforge/rules/cpp.py writes that text for a traced rule,
+// and rule_adapter.h is that text for a rule in C++. It defines these class templates over a Form (pipeline.h):
+//
+//   Rule                  one tensor's coefficients; prepare() computes them before each pass
+//   Measure0, Measure1..  the passes that sum: run() fills `terms` and `column_terms`
+//   RowMean0, RowMean1..  what is averaged over a row: run() fills terms[0]
+//   Update                the last pass over the elements
+//   UpdateColumns         stores column state, once no row needs the old values
+//
+// All but Rule say which operands they READS and WRITES, and which ROW_MEANS they need, as bits. run() is told
+// `again` when it repeats a pass that has stored state already.
+//
+// op_builder/codegen.py defines the counts below, and macros such as OPFORGE_ELEMENT_SLOTS(statement), which
+// repeat a statement with SLOT set to each index: slots differ in type, and Metal has no generic lambdas.
+#pragma once
+
+enum { PARAM = 1, GRAD = 2, STATE = 4 };  // slot i is STATE << i
+
+constexpr int at_least_1(int count) { return count > 0 ? count : 1; }  // C++ has no empty arrays
+
+struct TensorInputs {
+    Wide numbers[at_least_1(NUMBER_COUNT)];  // computed by the host from the group's keywords
+    Wide lr;
+    Wide size, height, width;  // of the whole tensor and its matrices, however it is sharded
+    Wide sums[at_least_1(MEASURE_COUNT)][SUM_WIDTH];
+    Wide state[at_least_1(SLOT_COUNT)];  // the slots that hold one value a tensor
+    u32 step, pass;
+};
+
+template <class Rule> struct TensorResults {
+    Rule rule;
+    Wide state[at_least_1(SLOT_COUNT)];
+    Wide ratio;
+};
+
+// One element on a GPU, and a SIMD vector of them on the CPU.
+template <class Number> struct Values {
+    Number param, grad, output;
+    Number state[at_least_1(SLOT_COUNT)];
+    Number row_means[at_least_1(ROW_MEAN_COUNT)], column_sums[at_least_1(COLUMN_SUM_COUNT)];
+    Number terms[SUM_WIDTH], column_terms[at_least_1(COLUMN_SUM_COUNT)];
+};
+
+// Subtracting 0 keeps the sign of a zero, where adding it would not.
+template <class Number, class Scalar> static inline Number splat(Scalar value) { return value - Number(); }
+
+template <class Number> static inline Number absolute(Number x) { return x > Number() ? x : Number() - x; }
+
+template <class Number> static inline Number minimum(Number a, Number b) {
+    Number smaller = a < b ? a : b;
+    return OPFORGE_IS_NUMBER(a) ? smaller : a;
+}
+
+OPFORGE_FUNCTION_OF_1(exponential, exp)
+OPFORGE_FUNCTION_OF_1(logarithm, log)
+OPFORGE_FUNCTION_OF_1(hyperbolic_tangent, tanh)
+OPFORGE_FUNCTION_OF_2(arc_tangent, atan2)
+OPFORGE_FUNCTION_OF_2(power, pow)
+
+// A norm travels as its square in a double. A float cannot hold every square, so there it travels as itself.
+#if OPFORGE_HAS_DOUBLE
+static inline Wide norm_from(Wide squares) { return square_root(squares); }
+static inline Wide largest(double) { return 1.7976931348623157e308; }
+#else
+static inline Wide norm_from(Wide norm) { return norm; }
+#endif
+static inline Wide largest(float) { return 3.40282347e38f; }
+
+template <class Scalar> static inline Wide in_precision_of(Wide x) {
+    return x > largest(Scalar()) ? largest(Scalar()) : Wide(Scalar(x));
+}

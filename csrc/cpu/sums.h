@@ -1,0 +1,60 @@
+// Sums a pass's terms, in an order that depends only on the number of lanes.
+#pragma once
+#include "memory.h"
+
+template <bool Value> struct Again { static constexpr bool VALUE = Value; };
+
+template <class Number> static inline double sum_lanes(Number value) {
+    double sum = 0;
+    for (int lane = 0; lane < LANES; ++lane) sum += value[lane];
+    return sum;
+}
+
+static inline bool any_but_zero(Bits bits) {
+    u32 any = 0;
+    for (int lane = 0; lane < LANES; ++lane) any |= bits[lane];
+    return any << 1 != 0;
+}
+
+// Adds to `totals` the terms that walk(again, use) passes to use(values, span).
+template <class F, class Pass, class Walk> static inline void add_terms(double* totals, Walk walk) {
+    typedef typename F::Number Number;
+    constexpr bool IN_FLOAT = sizeof(typename F::Scalar) == 4;
+    Number sums[SUM_WIDTH] = {};
+    Bits seen[SUM_WIDTH] = {};  // tells zeros, which are common, from values whose squares vanished
+    walk(Again<false>(), [&](const Values<Number>& v, auto span) {
+        OPFORGE_UNROLL
+        for (int term = 0; term < Pass::TERMS; ++term) {
+            const Number value = without_padding(v.terms[term], span);
+            sums[term] += has(Pass::NORMS, 1 << term) ? value * value : value;
+            if constexpr (IN_FLOAT) seen[term] |= to_bits(value);
+        }
+    });
+    double results[SUM_WIDTH] = {};
+    int unfit = 0;
+    OPFORGE_UNROLL
+    for (int term = 0; term < Pass::TERMS; ++term) {
+        results[term] = sum_lanes(sums[term]);
+        if (has(Pass::NORMS, 1 << term) && !fits_float(results[term]) && any_but_zero(seen[term])) {
+            unfit |= 1 << term;
+            results[term] = 0;
+        }
+    }
+    if constexpr (IN_FLOAT && Pass::NORMS != 0) {
+        if (__builtin_expect(unfit, 0)) walk(Again<true>(), [&](const Values<Number>& v, Tail tail) {
+            OPFORGE_UNROLL
+            for (int term = 0; term < Pass::TERMS; ++term) {
+                const Number value = v.terms[term];
+                for (int lane = 0; lane < tail.lanes && has(unfit, 1 << term); ++lane) {
+                    results[term] += double(value[lane]) * value[lane];
+                }
+            }
+        });
+    }
+    for (int term = 0; term < Pass::TERMS; ++term) totals[term] += results[term];
+}
+
+static inline double* cleared_partials(const Job& job, i64 chunk) {
+    for (int term = 0; term < SUM_WIDTH; ++term) job.partials[SUM_WIDTH * chunk + term] = 0;
+    return job.partials + SUM_WIDTH * chunk;
+}

@@ -1,0 +1,47 @@
+"""Write an optimizer's math as one Python function, and get fused kernels for it. Imports without torch."""
+
+from .definition import Slot, TracedRule, rule
+from .functions import (
+    atan2,
+    clamp,
+    column_mean,
+    exp,
+    lerp,
+    log,
+    maximum,
+    mean,
+    minimum,
+    norm,
+    row_mean,
+    rsqrt,
+    sign,
+    sqrt,
+    tanh,
+    total,
+    where,
+)
+from .trace import RuleError
+
+__all__ = [
+    "RuleError",
+    "Slot",
+    "TracedRule",
+    "atan2",
+    "clamp",
+    "column_mean",
+    "exp",
+    "lerp",
+    "log",
+    "maximum",
+    "mean",
+    "minimum",
+    "norm",
+    "row_mean",
+    "rsqrt",
+    "rule",
+    "sign",
+    "sqrt",
+    "tanh",
+    "total",
+    "where",
+]

@@ -1,0 +1,154 @@
+"""How an operand is stored. Each format is an object here and a header in csrc/formats.
+
+Its methods do in torch what the header does in a kernel. They import torch only when they are called.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+from .program import Program
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+TYPES = {"float32": "F32", "float64": "F64", "bfloat16": "BF16", "float16": "F16"}
+HALF_TYPES = ("bfloat16", "float16")
+
+Noise = Callable[[], "Tensor"]
+"""Gives 16 random bits for each element."""
+
+
+@dataclass(frozen=True)
+class Plain:
+    """One tensor, rounded to nearest."""
+
+    dtype: str
+    SUFFIX: ClassVar[str] = ""
+
+    @property
+    def cpp(self) -> str:
+        return f"opforge::{type(self).__name__}<{TYPES[self.dtype]}>"
+
+    @property
+    def symbol(self) -> str:
+        return TYPES[self.dtype].lower() + self.SUFFIX
+
+    def encode(self, values: "Tensor", noise: Noise) -> "Tensor":
+        import torch
+
+        return values.to(getattr(torch, self.dtype))
+
+
+class Stochastic(Plain):
+    """One 16-bit tensor, rounded up or down with the probability that leaves no bias."""
+
+    SUFFIX = "s"
+
+    def encode(self, values: "Tensor", noise: Noise) -> "Tensor":
+        from .noise import round_with_noise
+
+        return super().encode(round_with_noise(values, self.dtype, noise()), noise)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A parameter that is its own only copy."""
+
+    visible: Plain
+    """The tensor that the model computes with."""
+    SUFFIX: ClassVar[str] = ""
+    STATE: ClassVar[Mapping[str, str]] = {}
+    """The dtype of each tensor that the format adds to the optimizer's state, by its key there."""
+
+    @property
+    def cpp(self) -> str:
+        return f"opforge::{type(self).__name__}<{self.visible.cpp}>"
+
+    @property
+    def symbol(self) -> str:
+        return self.visible.symbol + self.SUFFIX
+
+    def decode(self, read: Callable[[str], "Tensor"], master_key: int) -> "Tensor":
+        return read("param")
+
+    def encode(self, values: "Tensor", noise: Noise, master_key: int) -> dict[str, "Tensor"]:
+        return {"param": self.visible.encode(values, noise)}
+
+
+class Mastered(Weights):
+    """A 16-bit parameter that is a pure function of an fp32 master."""
+
+    SUFFIX = "m"
+    STATE: ClassVar[Mapping[str, str]] = {"master": "float32"}
+
+    def param_of(self, master: "Tensor", master_key: int) -> "Tensor":
+        from .noise import master_noise
+
+        return self.visible.encode(master, lambda: master_noise(master, master_key))
+
+    def decode(self, read: Callable[[str], "Tensor"], master_key: int) -> "Tensor":
+        # A parameter that its master does not explain was written from outside, and wins.
+        param, master = read("param"), read("master")
+        return master.where(self.param_of(master, master_key) == param, param)
+
+    def encode(self, values: "Tensor", noise: Noise, master_key: int) -> dict[str, "Tensor"]:
+        return {"master": values, "param": self.param_of(values, master_key)}
+
+
+class Variant(NamedTuple):
+    """What a kernel is specialized on, beside its program. Everything else is a run-time value."""
+
+    weights: Weights
+    grad: Plain
+    slots: tuple[Plain, ...]
+    rows: bool
+    """The kernel walks rows: the gradient names some, or the program needs them."""
+    output: bool
+    """The rule's output is stored, in the gradient's format and shape."""
+
+    @property
+    def symbol(self) -> str:
+        formats = [self.weights.symbol, *(each.symbol for each in (self.grad, *self.slots))]
+        return "_".join([*formats, *["rows"] * self.rows, *["output"] * self.output])
+
+    @property
+    def cpp(self) -> str:
+        flags = (str(self.rows).lower(), str(self.output).lower())
+        return f"opforge::Form<{', '.join([self.weights.cpp, self.grad.cpp, *flags, *(s.cpp for s in self.slots)])}>"
+
+    @property
+    def math_dtype(self) -> str:
+        return "float64" if self.weights.visible.dtype == "float64" else "float32"
+
+    @property
+    def is_stochastic(self) -> bool:
+        return any(isinstance(each, Stochastic) for each in (self.weights.visible, *self.slots))
+
+
+class Precision(NamedTuple):
+    """The dtypes and options from which each operand's format follows."""
+
+    param: str
+    grad: str
+    state: str
+    master: bool = False
+    stochastic: bool = False
+
+
+@functools.lru_cache(maxsize=1024)
+def choose_variant(program: Program, precision: Precision, rows: bool = False, output: bool = False) -> Variant:
+    math_dtype = "float64" if precision.param == "float64" else "float32"
+
+    def stored_as(dtype: str) -> Plain:
+        return Stochastic(dtype) if precision.stochastic and dtype in HALF_TYPES else Plain(dtype)
+
+    slots = []
+    for slot in program.slots:
+        # Columns and tensors are few, and ranks that round differently may each hold a copy of them.
+        unrounded = slot.per in ("column", "tensor")
+        unrounded |= slot.holds_weights and (precision.master or precision.state != precision.param)
+        slots.append(stored_as(math_dtype if unrounded else precision.state))
+    weights = (Mastered if precision.master else Weights)(stored_as(precision.param))
+    return Variant(weights, Plain(precision.grad), tuple(slots), rows or program.walks_rows, output)

@@ -1,0 +1,93 @@
+"""The expression graph that tracing a rule records, and its arithmetic on Python numbers."""
+
+import math
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+# A level says how often a value changes, as a set of bits: the level of a result is the union of its inputs'.
+_BY_TENSOR, _BY_MATRIX, BY_ROW, BY_COLUMN = 1, 2, 4, 8
+GROUP = 0
+TENSOR = _BY_TENSOR
+ROW = TENSOR | _BY_MATRIX | BY_ROW
+COLUMN = TENSOR | _BY_MATRIX | BY_COLUMN
+ELEMENT = ROW | COLUMN
+LEVELS = {"element": ELEMENT, "row": ROW, "column": COLUMN, "tensor": TENSOR}
+
+TENSOR_SUMS = ("sum", "norm")
+CONDITIONS = ("lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not")
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One operation. Equal expressions are the same object, so each is computed once."""
+
+    op: str
+    inputs: tuple["Node", ...]
+    level: int
+    detail: Any
+    """What tells leaves of one kind apart: a constant's value, a keyword's path, a slot's or a number's index."""
+
+
+_nodes: "weakref.WeakValueDictionary[tuple[Any, ...], Node]" = weakref.WeakValueDictionary()
+
+
+def node(op: str, *inputs: Node, level: int | None = None, detail: Any = None) -> Node:
+    if level is None:
+        level = GROUP
+        for each in inputs:
+            level |= each.level
+    key = (op, inputs, level, repr(detail))  # the text tells 0.0 from -0.0
+    return _nodes.get(key) or _nodes.setdefault(key, Node(op, inputs, level, detail))
+
+
+def constant(value: float) -> Node:
+    return node("constant", detail=float(value))
+
+
+def in_order(roots: Iterable[Node], inputs_of: Callable[[Node], Sequence[Node]] = lambda it: it.inputs) -> list[Node]:
+    """Every node that the roots need, each after its inputs."""
+    done: dict[Node, None] = {}
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        current, inputs_done = pending.pop()
+        if inputs_done:
+            done[current] = None
+        elif current not in done:
+            pending += [(current, True), *((each, False) for each in reversed(inputs_of(current)))]
+    return list(done)
+
+
+def _divide(a: float, b: float) -> float:
+    return a / b if b else a * math.copysign(math.inf, b)
+
+
+def _power(base: float, exponent: float) -> float:
+    if base < 0 and exponent % 1:
+        return math.nan
+    try:
+        return math.pow(base, exponent)
+    except (ValueError, OverflowError):
+        return math.copysign(math.inf, base if exponent % 2 == 1 else 1)
+
+
+ON_NUMBERS: dict[str, Callable[..., Any]] = {
+    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", "lt", "le", "gt", "ge", "eq", "ne")},
+    "div": _divide,
+    "pow": _power,
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.not_,
+    "where": lambda condition, a, b: a if condition else b,
+    "sqrt": lambda x: math.sqrt(x) if x >= 0 else math.nan,
+    "exp": lambda x: math.inf if x > 709.78 else math.exp(x),
+    "log": lambda x: math.log(x) if x > 0 else -math.inf if x == 0 else math.nan,
+    "tanh": math.tanh,
+    "atan2": math.atan2,
+    "sign": lambda x: 1.0 if x > 0 else -1.0 if x < 0 else x,
+    "maximum": lambda a, b: a if a > b or math.isnan(a) else b,
+    "minimum": lambda a, b: a if a < b or math.isnan(a) else b,
+}
+"""They give infinities and NaN where a kernel would, and Python would raise."""

@@ -1,0 +1,74 @@
+"""What builders and drivers know of a rule, however it was written."""
+
+import math
+from typing import NamedTuple
+
+MAX_SLOTS = 16
+"""Metal binds 31 buffers, and needs the others itself."""
+
+
+def trial_fraction(index: int) -> float:
+    """Each differs, so that two cannot be swapped unseen. None is round: a fused multiply-add moves exact ties."""
+    return 1 / (math.pi + index)
+
+
+class SlotLayout(NamedTuple):
+    name: str
+    per: str = "element"
+    holds_weights: bool = False
+
+
+class Measure(NamedTuple):
+    """A pass before the update, which sums what later passes need."""
+
+    is_norm: tuple[bool, ...]
+    """For each of its sums over the tensor, whether it is one of squares."""
+    column_sums: int = 0
+
+
+class Program:
+    """A rule with its slots and modes decided. csrc/common/program.h is the contract of its text."""
+
+    name: str
+    slots: tuple[SlotLayout, ...]
+    text: str
+    measures: tuple[Measure, ...]
+    number_count: int
+    """How many values the host computes from a group's keywords."""
+    coefficient_count: int
+    """How many values a kernel computes once for each tensor."""
+    row_mean_count = 0
+    reads_shape = False
+    reads_formats = False
+    has_ratio = False
+    has_fallback = True
+
+    def prelude(self) -> str:
+        """The user's own C++, if `text` calls any."""
+        return ""
+
+    def trial_numbers(self) -> list[tuple[float, ...]]:
+        """Sets of numbers on which a kernel can be compared with the fallback."""
+        return [tuple(map(trial_fraction, range(self.number_count)))]
+
+    def slots_per(self, *kinds: str) -> list[int]:
+        return [index for index, slot in enumerate(self.slots) if slot.per in kinds]
+
+    @property
+    def sum_width(self) -> int:
+        """How many sums over a tensor each pass has room for."""
+        most = max((len(measure.is_norm) for measure in self.measures), default=0)
+        return max(2, most + most % 2)  # CUDA reads them in pairs
+
+    @property
+    def column_sum_count(self) -> int:
+        return sum(measure.column_sums for measure in self.measures)
+
+    @property
+    def has_columns(self) -> bool:
+        return bool(self.column_sum_count or self.slots_per("column"))
+
+    @property
+    def walks_rows(self) -> bool:
+        """Whether a kernel must know each element's row, even for a dense gradient."""
+        return bool(self.row_mean_count or self.slots_per("row") or self.has_columns)

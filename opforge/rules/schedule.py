@@ -1,0 +1,153 @@
+"""Decides where and when each node of a rule's graph is computed.
+
+Numbers of the group are computed on the host, and a tensor's once before each pass. A sum over the tensor or down
+its columns ends a pass. A row's mean does not: whoever has the row reads it twice, the second time from the cache.
+"""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from . import cpp, graph
+from .graph import GROUP, TENSOR, TENSOR_SUMS, Node, constant, in_order, node
+from .program import Measure, Program, SlotLayout, trial_fraction
+from .trace import RuleError
+
+_MOST_NODES = 10_000
+_MOST_REDUCTIONS = 30  # a pass names its row means by the bits of one word
+
+
+class Sums(NamedTuple):
+    """The reductions that one pass computes."""
+
+    over_tensor: list[Node]
+    down_columns: list[Node]
+
+    @property
+    def terms(self) -> list[Node]:
+        return [each.inputs[0] for each in (*self.over_tensor, *self.down_columns)]
+
+
+class TracedProgram(Program):
+    """`results` are the new weight, and then each slot's new value."""
+
+    def __init__(
+        self, name: str, slots: tuple[SlotLayout, ...], results: Sequence[Node], published: Mapping[str, Node]
+    ) -> None:
+        self.name, self.slots = name, slots
+        self.numbers, roots = _split_off_numbers([*results, *published.values()])
+        self.param, *self.new_slots = roots[: len(results)]
+        self.published = dict(zip(published, roots[len(results) :], strict=True))
+        self.nodes = in_order(roots)
+        self.row_means = [each for each in self.nodes if each.op == "row_mean"]
+        self.sums = _sums_by_pass(self.nodes)
+        reductions = len(self.row_means) + sum(len(each.terms) for each in self.sums)
+        if len(self.nodes) > _MOST_NODES or reductions > _MOST_REDUCTIONS:
+            raise RuleError(
+                f"the rule {name} has {len(self.nodes)} operations and {reductions} reductions. "
+                f"Keep to {_MOST_NODES} and {_MOST_REDUCTIONS}."
+            )
+        self.measures = tuple(
+            Measure(tuple(each.op == "norm" for each in sums.over_tensor), len(sums.down_columns)) for sums in self.sums
+        )
+        self.update_results = [self.param, *(self.new_slots[at] for at in self.slots_per("element", "row"))]
+        self.update_results += [self.published["output"]] if "output" in self.published else []
+        used = [*self.update_results, *(self.new_slots[at] for at in self.slots_per("column"))]
+        used += [each for user in self.nodes if user.level > TENSOR or user.op in TENSOR_SUMS for each in user.inputs]
+        self.coefficients = [each for each in dict.fromkeys(used) if each.level == TENSOR]
+        """The tensor's numbers that its elements use."""
+        self.number_count, self.coefficient_count = len(self.numbers), len(self.coefficients)
+        self.row_mean_count = len(self.row_means)
+        self.reads_shape = any(each.op in ("size", "height", "width") for each in self.nodes)
+        self.has_ratio = "ratio" in self.published
+        self.stored_early = {} if self.walks_rows else self._choose_early_stores()
+        """By slot, the pass that stores it if that is before the update."""
+        self._host_nodes = in_order(self.numbers)
+        self.text = cpp.emit(self)
+
+    def numbers_for(self, keywords: Mapping[str, Any]) -> tuple[float, ...]:
+        return self._numbers(lambda path: float(functools.reduce(operator.getitem, path, keywords)))  # type: ignore[arg-type]
+
+    def trial_numbers(self) -> list[tuple[float, ...]]:
+        """With every switch on, and with every switch off. An upper limit is set high, or it would hide the rest."""
+        counter = itertools.count()
+        numbers = self._numbers(lambda path: trial_fraction(next(counter)) + 10 * path[0].startswith("max"))
+        switches = [each.op in graph.CONDITIONS for each in self.numbers]
+        trials = (
+            tuple(state if switch else value for switch, value in zip(switches, numbers, strict=True))
+            for state in (1.0, 0.0)
+        )
+        return list(dict.fromkeys(trials))
+
+    def _numbers(self, keyword_at: Callable[[tuple[Any, ...]], float]) -> tuple[float, ...]:
+        values: dict[Node, Any] = {}
+        for each in self._host_nodes:
+            if each.op == "keyword":
+                values[each] = keyword_at(each.detail)
+            elif each.op == "constant":
+                values[each] = each.detail
+            else:
+                values[each] = graph.ON_NUMBERS[each.op](*map(values.__getitem__, each.inputs))
+        return tuple(float(values[each]) for each in self.numbers)
+
+    @staticmethod
+    def within_a_pass(roots: Iterable[Node], stored: Container[Node] = ()) -> list[Node]:
+        """What the roots need for each element. It ends at coefficients, reductions and values that are `stored`."""
+
+        def inputs_of(each: Node) -> Sequence[Node]:
+            ends = each.level <= TENSOR or each.op in ("row_mean", "column_sum") or each in stored
+            return () if ends else each.inputs
+
+        return in_order(roots, inputs_of)
+
+    def _choose_early_stores(self) -> dict[int, int]:
+        """A pass that computes a slot's new value may store it, if nothing later needs the old one.
+
+        Later passes then need not read what it was made from: LAMB's update does without the gradient.
+        """
+        chosen: dict[int, int] = {}
+        for index, sums in enumerate(self.sums):
+            stored = {self.new_slots[at] for at in chosen}
+            computed = {each for each in self.within_a_pass(sums.terms, stored) if each.inputs} - stored
+            slots = {self.new_slots[at]: at for at in self.slots_per("element") if self.new_slots[at] in computed}
+            slots = {value: at for value, at in slots.items() if value.level == graph.ELEMENT}
+            later = [*(term for each in self.sums[index:] for term in each.terms), *self.update_results]
+            while True:
+                read = {each.detail for each in self.within_a_pass(later, stored | slots.keys()) if each.op == "slot"}
+                if read.isdisjoint(slots.values()):
+                    break
+                slots = {value: at for value, at in slots.items() if at not in read}
+            chosen |= dict.fromkeys(slots.values(), index)
+        return chosen
+
+
+def _split_off_numbers(roots: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+    """The expressions that the host computes in double precision, and the roots with a leaf in the place of each."""
+    numbers: list[Node] = []
+    replaced: dict[Node, Node] = {}
+    for each in in_order(roots, lambda it: it.inputs if it.level != GROUP else ()):
+        if each.level != GROUP:
+            inputs = map(replaced.__getitem__, each.inputs)
+            replaced[each] = node(each.op, *inputs, level=each.level, detail=each.detail)
+        elif each.op == "constant" and (each.detail == 0 or 1e-37 < abs(each.detail) < 1e38):
+            replaced[each] = each  # Metal could not read any other as a literal
+        else:
+            leaf = node("number", level=TENSOR, detail=len(numbers))
+            replaced[each] = node("ne", leaf, constant(0)) if each.op in graph.CONDITIONS else leaf
+            numbers.append(each)
+    return numbers, [replaced[root] for root in roots]
+
+
+def _sums_by_pass(nodes: Sequence[Node]) -> list[Sums]:
+    """Each sum is taken in the first pass that knows its terms."""
+    passes: list[Sums] = []
+    known_in: dict[Node, int] = {}
+    for each in nodes:
+        known_in[each] = first = max((known_in[source] for source in each.inputs), default=0)
+        if each.op in (*TENSOR_SUMS, "column_sum"):
+            passes += [Sums([], [])] if first == len(passes) else []
+            (passes[first].down_columns if each.op == "column_sum" else passes[first].over_tensor).append(each)
+            known_in[each] += 1
+    return passes

@@ -1,0 +1,149 @@
+"""The stand-in for a number that a rule is called with. Its operators record a graph."""
+
+import inspect
+import numbers
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from . import graph
+from .graph import Node, constant, node
+
+_FUNCTIONS = "the functions of opforge.rules, such as sqrt(x), maximum(a, b) and mean(x)"
+_NOT_THE_USERS = (*(f"{__package__}.{name}." for name in ("trace", "functions", "definition")), "torch.", "numpy.")
+_MOST_MULTIPLICATIONS = 8
+
+
+class RuleError(TypeError):
+    """A mistake in a rule. The message gives the line, and says what to write instead."""
+
+
+def users_line() -> str:
+    frame = inspect.currentframe()
+    while frame is not None and f"{frame.f_globals.get('__name__')}.".startswith(_NOT_THE_USERS):
+        frame = frame.f_back
+    return "the rule" if frame is None else f'File "{frame.f_code.co_filename}", line {frame.f_lineno}'
+
+
+def refuse(message: str) -> NoReturn:
+    raise RuleError(f"{users_line()}: {message}")
+
+
+def as_number(value: Any) -> Node:
+    """A condition counts as 1 or 0."""
+    if isinstance(value, Value):
+        is_condition = value.node.op in graph.CONDITIONS
+        return node("where", value.node, constant(1), constant(0)) if is_condition else value.node
+    if not isinstance(value, numbers.Real):
+        refuse(f"a rule cannot compute with a {type(value).__name__}. Use p, g, the slots, keywords and numbers.")
+    return constant(float(value))
+
+
+def as_condition(value: Any) -> Node:
+    """A number is true unless it is 0."""
+    if isinstance(value, Value) and value.node.op in graph.CONDITIONS:
+        return value.node
+    return node("ne", as_number(value), constant(0))
+
+
+def record(op: str, *arguments: Any) -> Any:
+    """The operation on its arguments: a plain number if they all are."""
+    if all(isinstance(each, numbers.Real) for each in arguments):
+        return graph.ON_NUMBERS[op](*arguments)
+    return Value(node(op, *map(as_condition if op in ("and", "or", "not") else as_number, arguments)))
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if isinstance(exponent, numbers.Real):
+        size = abs(float(exponent))
+        if size == 0.5 or size in range(1, _MOST_MULTIPLICATIONS + 1):  # far quicker than pow()
+            result = record("sqrt", base) if size == 0.5 else Value(as_number(base))
+            for _ in range(1, int(size)):
+                result = result * base
+            return result if exponent == size else 1 / result
+    return record("pow", base, exponent)
+
+
+def _subtract(left: Any, right: Any) -> Any:
+    one, power = constant(1), as_number(right)
+    if as_number(left) is one and power.op == "pow" and power.inputs[1].op == "step" and power.level == graph.TENSOR:
+        # 1 - 0.999**step loses most of its digits in float32, so it is an operation of its own, on 1 - beta.
+        beta = power.inputs[0]
+        gain = beta.inputs[1] if beta.op == "sub" and beta.inputs[0] is one else node("sub", one, beta)
+        return Value(node("bias_correction", gain, power.inputs[1]))
+    return record("sub", left, right)
+
+
+def _operators(combine: Callable[[Any, Any], Any]) -> tuple[Callable[["Value", Any], Any], ...]:
+    """The methods for `x + y`, `y + x` and `x += y`."""
+
+    def in_place(self: "Value", other: Any) -> Any:
+        self.updated_in_place_at = users_line()
+        return combine(self, other)
+
+    return (lambda self, other: combine(self, other)), (lambda self, other: combine(other, self)), in_place
+
+
+def _recording(op: str) -> Callable[..., Any]:
+    return lambda *arguments: record(op, *arguments)
+
+
+def _refusing(message: str) -> Callable[..., NoReturn]:
+    return lambda *_: refuse(message)
+
+
+class Value:
+    """Stands for the weight, the gradient, a slot, a keyword, or anything computed from them."""
+
+    __array_priority__ = 1000  # so that numpy's scalars leave `np.float64(2) * g` to us
+
+    def __init__(self, node: Node, truth: bool | None = None) -> None:
+        self.node = node
+        self.truth = truth
+        """Known only of a keyword that decides whether a slot exists."""
+        self.updated_in_place_at: str | None = None
+
+    __add__, __radd__, __iadd__ = _operators(_recording("add"))
+    __sub__, __rsub__, __isub__ = _operators(_subtract)
+    __mul__, __rmul__, __imul__ = _operators(_recording("mul"))
+    __truediv__, __rtruediv__, __itruediv__ = _operators(_recording("div"))
+    __pow__, __rpow__, __ipow__ = _operators(_power)
+    __and__, __rand__, _ = _operators(_recording("and"))
+    __or__, __ror__, _ = _operators(_recording("or"))
+    __neg__, __abs__, __invert__ = _recording("neg"), _recording("abs"), _recording("not")
+    __lt__, __le__, __gt__, __ge__ = _recording("lt"), _recording("le"), _recording("gt"), _recording("ge")
+
+    __float__ = __int__ = __index__ = __round__ = __trunc__ = _refusing(
+        f"a traced value has no single number for math, float() or range() to work on. Use {_FUNCTIONS}."
+    )
+    __getitem__ = __setitem__ = __iter__ = __len__ = _refusing(
+        "a traced value stands for every element at once, and cannot be indexed. Use row_mean, column_mean or mean."
+    )
+    __mod__ = __rmod__ = __floordiv__ = __rfloordiv__ = __matmul__ = __rmatmul__ = __xor__ = __rxor__ = _refusing(
+        "rules have no such operator. Use + - * / **, comparisons, and & | ~."
+    )
+
+    def __pos__(self) -> "Value":
+        return self
+
+    def __eq__(self, other: object) -> Any:
+        return False if other is None or isinstance(other, str) else record("eq", self, other)
+
+    def __ne__(self, other: object) -> Any:
+        return True if other is None or isinstance(other, str) else record("ne", self, other)
+
+    def __bool__(self) -> bool:
+        if self.truth is None:
+            refuse(
+                "a traced value is not known yet, so `if`, `and`, `or`, `not`, max() and min() cannot test it. "
+                "Write where(condition, a, b), & | ~, maximum(a, b) or minimum(a, b)."
+            )
+        return self.truth
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        refuse(f"a traced value is not a tensor, and has no .{name}. Use operators, and {_FUNCTIONS}.")
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+        refuse(f"torch's {getattr(function, '__name__', function)} cannot take a traced value. Use {_FUNCTIONS}.")

@@ -1,0 +1,1 @@
+"""What the builders' `load()` returns, and what other libraries expect of an optimizer."""

@@ -1,0 +1,139 @@
+"""Updates tensors that the caller owns, with a step count that the caller keeps."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...op_builder import OptimizerBuilder
+from ...rules.formats import Precision, choose_variant
+from ...rules.program import Program
+from ..runtime import step as stepping
+from ..runtime.bucket import Request
+from ..runtime.library import Library, driver_for, home_device
+from ..runtime.operands import FORMAT_OF, Operands, check_tensor, make_operands
+from ..runtime.plan import Planner
+from ..runtime.settings import Settings, learning_rate, number, to_wide
+
+_PLANS_KEPT = 4096
+
+
+def precision_of(param: Tensor, grad: Tensor, state: Tensor) -> Precision:
+    return Precision(FORMAT_OF[param.dtype], FORMAT_OF[grad.dtype], FORMAT_OF[state.dtype])
+
+
+class Functions:
+    """What `load()` returns. Each function runs where its tensors are."""
+
+    def __init__(self, builder: OptimizerBuilder, verbose: bool = False) -> None:
+        self._builder = builder
+        self._library = Library(builder, verbose)
+        device = home_device(builder)
+        wanted = [(device, each, variant) for each in builder.programs() for variant in builder.standing_variants(each)]
+        self._library.require(wanted)
+        self.backends = set(map(self._library.serving, wanted))
+        """What served the last call; before the first, what `load()` found."""
+        self._planners: OrderedDict[tuple[int, int], Planner] = OrderedDict()
+        self._lock = threading.RLock()
+
+    @staticmethod
+    def readiness(builder: OptimizerBuilder) -> str:
+        """How the builder's `load()` would get its kernels."""
+        return driver_for(home_device(builder)).readiness(builder)
+
+    def update(
+        self,
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        states: Sequence[Sequence[Tensor]],
+        *,
+        lr: float | Tensor,
+        step: int,
+        weight_decay: float = 0.0,
+        **hyperparameters: float,
+    ) -> None:
+        """Applies the rule in place. `states` has one list for each slot; the keywords are the rule's own."""
+        if len(states) not in {shape.slots for shape in self._builder.shapes(prebuilt=True)}:
+            raise ValueError(f"the rule {self._builder.RULE.name} does not keep {len(states)} lists of state")
+        bound = self._bind(len(states), lr, weight_decay, hyperparameters)
+        self._update(params, grads, {f"state {slot}": column for slot, column in enumerate(states)}, bound, step)
+
+    def _bind(
+        self,
+        slots: int,
+        lr: Any,
+        weight_decay: Any,
+        hyperparameters: Mapping[str, float],
+        grad_multiplier: float = 1.0,
+        row_state: bool = False,
+    ) -> tuple[Program, Settings]:
+        """Checks the values too."""
+        program, numbers = self._builder.bind(hyperparameters, number("weight_decay", weight_decay), slots, row_state)
+        return program, Settings(learning_rate(lr), grad_multiplier, {(program, False): numbers})
+
+    def _update(
+        self,
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        columns: Mapping[str, Sequence[Tensor]],
+        bound: tuple[Program, Settings],
+        step: Any,
+        skip: Tensor | None = None,
+    ) -> list[Tensor]:
+        program, settings = bound
+        if len(program.slots_per("element")) != len(program.slots) or program.walks_rows:
+            raise TypeError(f"the rule {program.name} has state or means by row, column or tensor. Use its optimizer.")
+        lengths = [len(column) for column in (params, grads, *columns.values())]
+        if len(set(lengths)) != 1:
+            raise ValueError(f"the tensor lists must have one length, but have {lengths}")
+        if any(grad is None for grad in grads):
+            raise TypeError("every gradient must be a tensor. Leave out the parameters that have none.")
+        states = [{name: column[at] for name, column in columns.items()} for at in range(len(params))]
+
+        def operands(at: int) -> Operands:
+            label, param, grad, state = f"parameter {at}", params[at], grads[at], states[at]
+            check_tensor(label, param)
+            check_tensor(f"the gradient of {label}", grad, param.shape, param.device, written=False)
+            for name, tensor in state.items():
+                check_tensor(f"{name} of {label}", tensor, param.shape, param.device)
+            variant = choose_variant(program, precision_of(param, grad, next(iter(state.values()), param)))
+            for (name, tensor), form in zip(state.items(), variant.slots, strict=True):
+                check_tensor(f"{name} of {label}", tensor, dtype=getattr(torch, form.dtype))
+            return make_operands(program, variant, param, grad, state, position=at)
+
+        request = Request(list(params), list(grads), states, [(program, *columns)], [len(params)], operands)
+        return self._run(request, self._planner_for(params), settings, step, skip)
+
+    def _run(
+        self, request: Request, planner: Planner, settings: Settings, step: Any, skip: Tensor | None = None
+    ) -> list[Tensor]:
+        """Returns a copy of each launch's ratios, if the rule has them."""
+        count = number("step", step, low=1, below=2**31)
+        if count != int(count):
+            raise ValueError(f"step must be a whole number, but got {step!r}")
+        with planner.lock:
+            launches = planner.launches(request)
+            stepping.configure(request, launches, [settings], int(count))
+            controls = {}
+            for device in {launch.device for launch in launches} if skip is not None and skip.numel() else ():
+                flag = to_wide(skip.detach().reshape(-1)[0], device)  # type: ignore[union-attr]
+                controls[device] = torch.stack([torch.ones_like(flag), flag])
+            torch.autograd.graph.increment_version([tensor for state in request.states for tensor in state.values()])
+            stepping.run_passes(request, launches, controls)
+            self.backends = {launch.backend for launch in launches} or self.backends
+            return [launch.ratios.clone() for launch in launches if launch.ratios is not None]
+
+    def _planner_for(self, params: Sequence[Tensor]) -> Planner:
+        # Callers take turns with many lists. The key only picks a plan, which then checks everything.
+        has_address = params and isinstance(params[0], Tensor) and params[0].layout == torch.strided
+        key = (len(params), params[0].data_ptr() if has_address else 0)
+        with self._lock:
+            planner = self._planners.pop(key, None) or Planner(self._library)
+            if key[1]:
+                self._planners[key] = planner
+            if len(self._planners) > _PLANS_KEPT:
+                self._planners.popitem(last=False)
+        return planner

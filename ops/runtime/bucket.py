@@ -1,0 +1,178 @@
+"""A bucket: parameters that one launch updates together, and what it assumes of their tensors.
+
+Users replace parameters' data, gradients and state between steps, and a stale pointer corrupts memory. So each step
+reads every tensor's address and layout again, and compares them with what was checked.
+"""
+
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import sharding
+from .describe import UNDESCRIBABLE, Reader, describe_in_python, flatten, reader
+from .drivers.base import Launch
+from .drivers.foreach.launch import FallbackLaunch
+from .drivers.table import TableLaunch
+from .library import Native
+from .operands import Member, Operands
+from .settings import wide_dtype
+
+
+@dataclass(slots=True)
+class Request:
+    """One step's tensors, by position. It keeps them alive until the step is over."""
+
+    params: list[Tensor]
+    grads: list[Any]
+    states: list[Any]
+    """Each parameter's dictionary of state, or None."""
+    layouts: Sequence[Any]
+    """For each group, whatever else `check` depends on; compared with ==."""
+    sizes: Sequence[int]
+    """Of the groups."""
+    check: Callable[[int], Operands]
+    """Checks the tensors at a position that has a gradient, and creates missing state."""
+    last_checks: list[Callable[[], None]] = field(default_factory=list)
+    """They wait for a GPU, so they run once the launches are prepared."""
+    _checked: dict[int, Operands] = field(default_factory=dict)
+
+    def operands(self, position: int) -> Operands:
+        # Once a step: redistributing a gradient is a collective, and only some ranks may go on to plan again.
+        return self._checked.get(position) or self._checked.setdefault(position, self.check(position))
+
+
+class Entry(NamedTuple):
+    member: Member
+    native: Native | None
+    grad_layout: int
+
+
+def make_entry(operands: Operands, native: Native | None) -> Entry:
+    transient = operands.member.kind.transient
+    return Entry(operands.member, native, 0 if transient else _reader_for(native)([operands.grad], [], [])[1][0])
+
+
+def _keeps_table(native: Native | None) -> bool:
+    return native is not None and issubclass(native.driver.LAUNCH, TableLaunch)
+
+
+def _reader_for(native: Native | None) -> Reader:
+    # Beside the cost of other launches, the compiled reader would save too little to be worth a build.
+    return reader() if _keeps_table(native) else describe_in_python
+
+
+class Bucket:
+    """It holds none of the user's tensors. Members whose gradients come and go keep their place."""
+
+    def __init__(self, entries: Sequence[Entry], native: Native | None, request: Request) -> None:
+        self.entries = entries
+        self.positions = [entry.member.position for entry in entries]
+        self.kind = kind = entries[0].member.kind
+        self._launch: type[Launch] = FallbackLaunch if native is None else native.driver.LAUNCH
+        self._library = None if native is None else native.library
+        self._ratios = None
+        if kind.program.has_ratio:
+            dtype = torch.float32 if self._launch.backend == "mps" else wide_dtype(kind.device)
+            with torch.inference_mode(False):
+                self._ratios = torch.ones(len(entries), dtype=dtype, device=kind.device)
+        self._table: TableLaunch | None = None
+        if kind.transient:
+            return
+        self._keys = list(kind.keys)
+        self._describe = _reader_for(entries[0].native)
+        self._grad_layouts = array("q", (entry.grad_layout for entry in entries))
+        params, states, grads = self._tensors(request, self.positions)
+        self._placements = None
+        if any(map(sharding.is_dtensor, params)):
+            self._placements = list(map(sharding.placement_of, flatten(params, states, self._keys)))
+        self._description = self._describe(*self._local(params, states))
+        if _keeps_table(native):
+            with torch.inference_mode(False):
+                table = self._launch(self._library, self._operands(params, states, grads), self._ratios)
+            assert isinstance(table, TableLaunch)
+            self._table = table
+
+    def launches(self, request: Request) -> list[Launch] | None:
+        """For this step's gradients; None if anything else has changed. The planner checks transient members."""
+        if self.kind.transient:
+            present = [at for at in enumerate(self.positions) if request.grads[at[1]] is not None]
+            operands = [replace(request.operands(position), index=index) for index, position in present]
+        else:
+            tensors = self._tensors(request, self.positions)
+            addresses = self._grad_addresses(*tensors)
+            if addresses is None:
+                return None
+            if self._table is not None:
+                self._table.grad_addresses = addresses
+                return [self._table] if any(addresses) else []
+            operands = [each for each in self._operands(*tensors) if each.grad is not None]
+        return [self._launch(self._library, operands, self._ratios)] if operands else []
+
+    def unchanged(self, request: Request, groups: set[int]) -> list[Entry]:
+        """The entries that still hold, of those in the given groups."""
+        entries = {index: entry for index, entry in enumerate(self.entries) if entry.member.group in groups}
+        whole = len(entries) == len(self.entries)
+        if self.kind.transient or (whole and self._grad_addresses(*self._tensors(request, self.positions)) is not None):
+            return list(entries.values())
+        return [
+            entry
+            for index, entry in entries.items()
+            if self._grad_addresses(*self._tensors(request, [entry.member.position]), only=index) is not None
+        ]
+
+    @staticmethod
+    def _tensors(request: Request, positions: list[int]) -> tuple[list[Any], list[Any], list[Any]]:
+        columns = request.params, request.states, request.grads
+        if len(positions) == len(request.params):
+            return columns
+        params, states, grads = (list(map(column.__getitem__, positions)) for column in columns)
+        return params, states, grads
+
+    def _local(self, params: list[Any], states: list[Any]) -> tuple[list[Any], list[Any], list[str]]:
+        """What a reader takes."""
+        if self._placements is None:
+            return params, states, self._keys
+        return list(map(sharding.local, flatten(params, states, self._keys))), [], []
+
+    def _grad_addresses(
+        self, params: list[Any], states: list[Any], grads: list[Any], only: int | None = None
+    ) -> "array[int] | None":
+        """None unless all the members' tensors, or `only` one member's, are as they were checked."""
+        description, grad_layouts, placements = self._description, self._grad_layouts, self._placements
+        if only is not None:
+            own = slice(only, None, len(self.entries))
+            description, grad_layouts = (description[0][own], description[1][own]), grad_layouts[own]
+            placements = placements and placements[own]
+        try:
+            if placements is not None:
+                if list(map(sharding.placement_of, flatten(params, states, self._keys))) != placements or any(
+                    grad is not None and sharding.placement_of(grad) != placement
+                    for grad, placement in zip(grads, placements, strict=False)
+                ):
+                    return None
+                grads = list(map(sharding.local, grads))
+            if self._describe(*self._local(params, states)) != description:
+                return None
+            addresses, layouts = self._describe(grads, [], [])
+        except UNDESCRIBABLE:
+            return None
+        if layouts != grad_layouts and any(map(_is_another, layouts, grad_layouts)):
+            return None
+        return addresses
+
+    def _operands(self, params: list[Any], states: list[Any], grads: list[Any]) -> list[Operands]:
+        local = sharding.local if self._placements is not None else lambda tensor: tensor
+        return [
+            Operands(
+                entry.member, local(param), local(grad), {key: local(state[key]) for key in self._keys}, None, index
+            )
+            for index, (entry, param, state, grad) in enumerate(zip(self.entries, params, states, grads, strict=True))
+        ]
+
+
+def _is_another(layout: int, expected: int) -> bool:
+    return layout != expected and layout != 0

@@ -1,0 +1,75 @@
+"""The host side of the CPU driver."""
+
+import ctypes
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .... import torch_private
+from ....op_builder.codegen import CHUNK_ELEMENTS
+from ....op_builder.toolchains.base import Toolchain
+from ....op_builder.toolchains.host import HostToolchain, open_library
+from .base import Done, at_once
+from .compiled import CompiledDriver
+from .table import TableLaunch
+
+_ELEMENTS_WORTH_A_THREAD = 32768
+_MOST_POSITIONS_PER_CHUNK = 256
+
+
+class _Threads:
+    """torch's OpenMP threads. They do not survive a fork, and waiting for them there would hang."""
+
+    started = False
+    lost = False
+
+    @staticmethod
+    @functools.cache
+    def parallel_region() -> ctypes.c_void_p:
+        # GNU's, LLVM's and Intel's runtimes all export it, and dlsym searches a library's dependencies.
+        return ctypes.cast(
+            getattr(ctypes.CDLL(torch_private.EXTENSION_FILE), "GOMP_parallel", None) or 0, ctypes.c_void_p
+        )
+
+    @classmethod
+    def count_for(cls, elements: int) -> int:
+        # All or one: a team of another size would make the runtime stop and start threads.
+        if cls.lost or elements < 2 * _ELEMENTS_WORTH_A_THREAD:
+            return 1
+        cls.started = True
+        return torch.get_num_threads()
+
+    @classmethod
+    def after_fork(cls) -> None:
+        cls.lost = cls.started
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_Threads.after_fork)
+
+
+class CpuLaunch(TableLaunch):
+    backend = "cpu"
+
+    def positions_per_chunk(self, width: int, band_rows: int) -> int:
+        return max(1, min(_MOST_POSITIONS_PER_CHUNK, CHUNK_ELEMENTS["cpu"] // (width * band_rows)))
+
+    def write(self, address: int, data: bytes) -> None:
+        ctypes.memmove(address, data, len(data))
+
+    def run(self, kernel: str, job: bytes, done: Done = int) -> None:
+        threads = _Threads.count_for(self.element_count)
+        at_once(functools.partial(getattr(self.library, kernel), job, _Threads.parallel_region(), threads), done)
+
+
+class CpuDriver(CompiledDriver):
+    LAUNCH = CpuLaunch
+
+    def make_toolchain(self) -> Toolchain:
+        return HostToolchain()
+
+    def open(self, binary: Path) -> Any:
+        return open_library(binary)

@@ -1,0 +1,81 @@
+"""The host side of the CUDA driver."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ....op_builder.toolchains.base import Toolchain
+from ....op_builder.toolchains.cuda_module import CudaModule, toolchain_for
+from ....torch_private import current_cuda_stream
+from ..operands import Operands
+from ..settings import Settings
+from .base import Done
+from .compiled import CompiledDriver
+from .table import TableLaunch
+
+# As in csrc/cuda.
+THREADS = 256
+_WARP = 32
+_COLUMNS_PER_THREAD = 4
+_SMALL_PARCEL_BYTES = 8 * 500
+_LARGE_PARCEL_BYTES = 8 * 4090
+
+_OneArgument = ctypes.c_char_p * 1
+
+
+class CudaLaunch(TableLaunch):
+    backend = "cuda"
+
+    def __init__(self, library: Any, operands: Sequence[Operands], ratios: Tensor | None) -> None:
+        super().__init__(library, operands, ratios)
+        self._streams = {current_cuda_stream(self.device.index)}
+        self._blocks = {
+            "find_owners": -(-self.chunk_count // THREADS),
+            "reduce": self.tensor_count,
+            self.kernels["prepare"]: -(-self.tensor_count // THREADS),
+        }
+
+    def positions_per_chunk(self, width: int, band_rows: int) -> int:
+        team = 1 << (-(-width // _COLUMNS_PER_THREAD) - 1).bit_length()
+        return THREADS // min(team, _WARP)
+
+    def configure(self, settings: Sequence[Settings], step: int) -> None:
+        if (stream := current_cuda_stream(self.device.index)) not in self._streams:
+            # Or the allocator could hand the table out again while this stream still reads it.
+            for tensor in (self.memory, *self.held, *([] if self.ratios is None else [self.ratios])):
+                tensor.record_stream(torch.cuda.current_stream(self.device))
+            self._streams.add(stream)
+        super().configure(settings, step)
+
+    def write(self, address: int, data: bytes) -> None:
+        small = len(data) <= _SMALL_PARCEL_BYTES or not self.library.takes_large_arguments
+        kernel, capacity = ("write_small", _SMALL_PARCEL_BYTES) if small else ("write_large", _LARGE_PARCEL_BYTES)
+        for start in range(0, len(data), capacity):
+            part = data[start : start + capacity]
+            words = len(part) // 8
+            parcel = struct.pack("=Qq", address + start, words) + part.ljust(capacity, b"\0")
+            self._launch(kernel, -(-words // THREADS), parcel)
+
+    def run(self, kernel: str, job: bytes, done: Done = int) -> None:
+        self._launch(kernel, self._blocks.get(kernel, self.chunk_count), job, done)
+
+    def _launch(self, kernel: str, blocks: int, argument: bytes, done: Done = int) -> None:
+        if blocks:
+            self.library.launch(kernel, (blocks, 1, 1), (THREADS, 1, 1), _OneArgument(argument), 0, done)
+        else:
+            done()
+
+
+class CudaDriver(CompiledDriver):
+    LAUNCH = CudaLaunch
+
+    def make_toolchain(self) -> Toolchain:
+        return toolchain_for(self.device)
+
+    def open(self, binary: Path) -> Any:
+        return CudaModule(binary, self.device)

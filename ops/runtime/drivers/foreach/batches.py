@@ -1,0 +1,289 @@
+"""Cuts tensors into batches of bounded size, each of which is read and written as flat tensors."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..... import torch_private
+from .....rules.noise import signed
+from ...operands import Operands, memory_order
+from ...rows import Rows
+
+
+class Batch(ABC):
+    """Names are "param", "grad" and the keys of the operands' state. An operand goes by its place in the launch."""
+
+    shape: tuple[int, ...]
+    """Of what `read` returns for the elements."""
+
+    @abstractmethod
+    def read(self, name: str) -> Tensor:
+        """In the stored dtype. It may be the user's own memory."""
+
+    @abstractmethod
+    def writer(self, name: str, values: Tensor) -> Callable[[], object]:
+        """A call, straight into torch, that stores the values."""
+
+    @abstractmethod
+    def spread(self, per_operand: Tensor) -> Tensor:
+        """Each operand's value, for each of its elements."""
+
+    @abstractmethod
+    def indices(self) -> Tensor:
+        """Each element's place in its parameter's memory, modulo 2^32."""
+
+    @abstractmethod
+    def split(self, values: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """Each operand's share."""
+
+    def aliases(self, values: Tensor) -> bool:
+        """Whether `values` may lie in the memory of an operand."""
+        return False
+
+    def read_columns(self, sums: Sequence[Tensor | None], index: int) -> Tensor:
+        raise NotImplementedError("only a batch of rows has columns")
+
+    def add_columns(self, sums: Sequence[Tensor | None], index: int, values: Tensor) -> None:
+        raise NotImplementedError("only a batch of rows has columns")
+
+
+class _Piece(NamedTuple):
+    member: int
+    start: int
+    views: dict[str, Tensor]
+
+
+def tensors_by_name(operands: Operands) -> dict[str, Tensor]:
+    """But for those with one value a tensor. Autograd sees none of them."""
+    assert operands.grad is not None
+    kind = operands.member.kind
+    left_out = ["step", *(kind.keys[at] for at in kind.program.slots_per("tensor"))]
+    tensors = {"param": operands.param, "grad": operands.grad, **operands.state}
+    return {
+        name: each.detach() if each.requires_grad else each for name, each in tensors.items() if name not in left_out
+    }
+
+
+def cut(views: dict[str, Tensor], limit: int) -> Iterator[dict[str, Tensor]]:
+    """Matching views of at most `limit` elements, in the order of the parameter's memory."""
+    if all(view.is_contiguous() for view in views.values()):
+        return _cut({name: view.view(-1) for name, view in views.items()}, limit)
+    order = memory_order(views["param"])
+    return _cut({name: view.permute(order) for name, view in views.items()}, limit)
+
+
+def _cut(views: dict[str, Tensor], limit: int) -> Iterator[dict[str, Tensor]]:
+    param = views["param"]
+    if param.numel() <= limit:
+        if param.numel():
+            yield views
+    elif param.shape[0] == 1:
+        yield from _cut({name: view[0] for name, view in views.items()}, limit)
+    else:
+        rows = max(1, limit // math.prod(param.shape[1:]))
+        for start in range(0, param.shape[0], rows):
+            yield from _cut({name: view[start : start + rows] for name, view in views.items()}, limit)
+
+
+class DenseBatch(Batch):
+    """Pieces of neighbouring members, gathered and scattered with `_foreach_copy_`."""
+
+    def __init__(self, pieces: Sequence[_Piece]) -> None:
+        self._pieces = pieces
+        self._shapes = [piece.views["param"].shape for piece in pieces]
+        self._sizes = [math.prod(shape) for shape in self._shapes]
+        self._device = pieces[0].views["param"].device
+        self._members = [piece.member for piece in pieces]
+        self.shape = (sum(self._sizes),)
+
+    def read(self, name: str) -> Tensor:
+        views = [piece.views[name] for piece in self._pieces]
+        if len(views) == 1:
+            return views[0].reshape(-1).resolve_neg()
+        flat = torch.empty(sum(self._sizes), dtype=views[0].dtype, device=self._device)
+        torch_private.copy_each(self._shaped(flat), [view.resolve_neg() for view in views])
+        return flat
+
+    def writer(self, name: str, values: Tensor) -> Callable[[], object]:
+        targets = [piece.views[name] for piece in self._pieces]
+        if any(target.is_neg() for target in targets):  # which the call for many tensors refuses
+            return partial(list, map(Tensor.copy_, targets, self._shaped(values)))
+        return partial(torch_private.copy_each, targets, self._shaped(values))
+
+    def aliases(self, values: Tensor) -> bool:
+        if len(self._pieces) > 1:
+            return False
+        storage = values.untyped_storage().data_ptr()
+        return any(view.untyped_storage().data_ptr() == storage for view in self._pieces[0].views.values())
+
+    def spread(self, per_operand: Tensor) -> Tensor:
+        if len(self._pieces) == 1:
+            return per_operand[self._members[0]]
+        # Not kept, since a step's batches all live until its end.
+        return per_operand.index_select(0, self._add_per_piece(self._new_indices(torch.zeros), self._members))
+
+    def indices(self) -> Tensor:
+        places = accumulate(self._sizes, initial=0)
+        shifts = [signed(piece.start - place) for piece, place in zip(self._pieces, places, strict=False)]
+        return self._add_per_piece(self._new_indices(torch.arange), shifts)
+
+    def split(self, values: Tensor) -> Iterator[tuple[int, Tensor]]:
+        return zip(self._members, values.split(self._sizes), strict=True)
+
+    def _shaped(self, flat: Tensor) -> list[Tensor]:
+        parts = flat.split(self._sizes)
+        return [part if len(shape) == 1 else part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]
+
+    def _new_indices(self, factory: Callable[..., Tensor]) -> Tensor:
+        return factory(sum(self._sizes), dtype=torch.int32, device=self._device)
+
+    def _add_per_piece(self, flat: Tensor, values: Sequence[int]) -> Tensor:
+        torch_private.add_to_each(flat.split(self._sizes), values)
+        return flat
+
+
+def dense_batches(members: Sequence[Operands], limit: int) -> Iterator[Batch]:
+    pieces: list[_Piece] = []
+    total = 0
+    for index, member in enumerate(members):
+        start = 0
+        for views in cut(tensors_by_name(member), limit):
+            size = views["param"].numel()
+            if pieces and (total + size > limit or start):
+                yield DenseBatch(pieces)
+                pieces, total = [], 0
+            pieces.append(_Piece(index, start, views))
+            total += size
+            start += size
+    if pieces:
+        yield DenseBatch(pieces)
+
+
+class RowBatch(Batch):
+    """Distinct rows of one operand, as (rows, width) tensors; row state is (rows, 1).
+
+    The rows are part of one matrix, or are whole `matrices`. `summed_grad` is given for a gradient that names rows.
+    """
+
+    def __init__(
+        self, index: int, operands: Operands, ids: Tensor | range, matrices: slice, summed_grad: Tensor | None = None
+    ) -> None:
+        assert operands.member.rows is not None
+        self._index, self._ids, self._matrices, self._grad = index, ids, matrices, summed_grad
+        self._rows: Rows = operands.member.rows
+        self._tensors = tensors_by_name(operands)
+        self._named = operands.ids
+        kind = operands.member.kind
+        self._columns = [kind.keys[at] for at in kind.program.slots_per("column")]
+        self.shape = (len(ids), self._rows.width)
+
+    def read(self, name: str) -> Tensor:
+        if name in self._columns:
+            return self._for_each_row(self._tensors[name].reshape(-1, self._rows.width))
+        values = self._grad if name == "grad" and self._grad is not None else self._table(name)[self._places()]
+        return values.reshape(self.shape[0], -1)
+
+    def writer(self, name: str, values: Tensor) -> Callable[[], object]:
+        table = self._table(name)
+        if name != "output" or self._named is None:
+            places = self._places()
+            return partial(table.index_put_, places, values.reshape(-1, *table.shape[len(places) :]))
+        # Every mention of a row receives that row's output.
+        ids, mentioned = self._id_tensor(), self._named.to(torch.int64).contiguous()
+        place = torch.searchsorted(ids, mentioned).clamp_(max=len(ids) - 1)
+        here = ids[place] == mentioned
+        return partial(table.index_put_, (here,), values[place[here]].reshape(-1, *table.shape[1:]))
+
+    def spread(self, per_operand: Tensor) -> Tensor:
+        return per_operand[self._index]
+
+    def indices(self) -> Tensor:
+        ids = self._id_tensor()
+        return (ids[:, None] * self._rows.width + torch.arange(self._rows.width, device=ids.device)).to(torch.int32)
+
+    def split(self, values: Tensor) -> Iterator[tuple[int, Tensor]]:
+        yield self._index, values
+
+    def read_columns(self, sums: Sequence[Tensor | None], index: int) -> Tensor:
+        return self._for_each_row(self._own(sums)[index])
+
+    def add_columns(self, sums: Sequence[Tensor | None], index: int, values: Tensor) -> None:
+        own = self._own(sums)[index, self._matrices]
+        own.add_(values.reshape(len(own), -1, self._rows.width).sum(1))
+
+    def _own(self, sums: Sequence[Tensor | None]) -> Tensor:
+        own = sums[self._index]
+        assert own is not None
+        return own
+
+    def _for_each_row(self, per_matrix: Tensor) -> Tensor:
+        own = per_matrix[self._matrices]
+        return own[:, None].expand(-1, self.shape[0] // len(own), -1).reshape(self.shape).clone()
+
+    def _table(self, name: str) -> Tensor:
+        return self._tensors[name] if self._rows.dims else self._tensors[name].unsqueeze(0)
+
+    def _id_tensor(self) -> Tensor:
+        ids = self._ids
+        return (
+            ids if isinstance(ids, Tensor) else torch.arange(ids.start, ids.stop, device=self._tensors["param"].device)
+        )
+
+    def _places(self) -> tuple[Tensor, ...]:
+        """Each row's index in every dimension that numbers rows."""
+        rest = self._id_tensor()
+        places: list[Tensor] = []
+        for size in reversed(self._tensors["param"].shape[1 : self._rows.dims]):
+            rest, places = rest // size, [rest % size, *places]
+        return (rest, *places)
+
+
+class ColumnBatch(RowBatch):
+    """The column state of one operand: one row for each of its matrices."""
+
+    def __init__(self, index: int, operands: Operands) -> None:
+        assert operands.member.rows is not None
+        super().__init__(index, operands, range(operands.member.rows.matrices), slice(None))
+
+    def writer(self, name: str, values: Tensor) -> Callable[[], object]:
+        return partial(self._tensors[name].copy_, values.reshape(self._tensors[name].shape))
+
+
+def row_batches(everything: Sequence[Operands], limit: int) -> Iterator[Batch]:
+    for index, operands in enumerate(everything):
+        rows = operands.member.rows
+        assert rows is not None
+        if rows.width == 0 or rows.table_rows == 0:
+            continue
+        most = max(1, limit // rows.width)
+        if operands.ids is not None:
+            ids, grad = _summed_rows(operands, rows)
+            for at in range(0, len(ids), most):
+                yield RowBatch(index, operands, ids[at : at + most], slice(1), grad[at : at + most])
+            continue
+        together = max(1, most // rows.height)
+        for first in range(0, rows.matrices, together):
+            last = min(first + together, rows.matrices)
+            for at in range(first * rows.height, last * rows.height, most):
+                yield RowBatch(index, operands, range(at, min(at + most, last * rows.height)), slice(first, last))
+
+
+def _summed_rows(operands: Operands, rows: Rows) -> tuple[Tensor, Tensor]:
+    """The distinct ids that lie inside the table, in order, and the sum of each one's rows."""
+    ids, grad = operands.ids, operands.grad
+    assert ids is not None and grad is not None
+    inside = (ids >= 0) & (ids < rows.table_rows)
+    values = (
+        grad.detach().reshape(len(ids), rows.width)[inside].to(getattr(torch, operands.member.kind.variant.math_dtype))
+    )
+    size = (rows.table_rows, rows.width)
+    summed = torch.sparse_coo_tensor(
+        ids[inside][None], values, size, device=grad.device, check_invariants=False
+    ).coalesce()
+    return summed.indices()[0], summed.values()

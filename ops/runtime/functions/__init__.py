@@ -1,1 +1,0 @@
-"""What the builders' `load()` returns."""

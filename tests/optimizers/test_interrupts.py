@@ -1,0 +1,172 @@
+"""After an exception at any line of any method, no state is lost and the next step is right."""
+
+import contextlib
+import itertools
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from support.cases import ADAMW, CASE, over
+from support.checking import assert_same_bits, everything, make_params
+
+import opforge
+
+PACKAGE = str(Path(opforge.__file__).parent)
+
+
+@contextlib.contextmanager
+def lines_seen(raise_at=None):
+    """Lists opforge's lines as they run, and raises KeyboardInterrupt before the one with this index."""
+    seen = []
+
+    def on_line(frame, event, _):
+        if event == "line":
+            seen.append((frame.f_code, frame.f_lineno))
+            if len(seen) - 1 == raise_at:
+                raise KeyboardInterrupt
+        return on_line
+
+    previous = sys.gettrace()
+    sys.settrace(lambda frame, *_: on_line if frame.f_code.co_filename.startswith(PACKAGE) else None)
+    try:
+        yield seen
+    finally:
+        sys.settrace(previous)
+
+
+def first_and_last_visits(seen):
+    first, last = {}, {}
+    for index, line in enumerate(seen):
+        first.setdefault(line, index)
+        last[line] = index
+    return sorted({*first.values(), *last.values()})
+
+
+class Run:
+    """Two buckets, after one step. The old gradients are poisoned, so that a stale address shows."""
+
+    def __init__(self, case, backend):
+        torch.manual_seed(0)
+        self.params = [torch.nn.Parameter(torch.randn(3, 2).to(backend.device)) for _ in range(3)]
+        self.params[1].grad_dtype = torch.float16
+        self.optimizer, self.old = case.make(self.params, max_grad_norm=1.0), []
+        self.change(0)
+        self.optimizer.step()
+
+    def change(self, step):
+        self.optimizer.param_groups[0]["lr"] = 0.1 / (step + 1)
+        for index, param in enumerate(self.params):
+            if param.grad is not None:
+                self.old.append(param.grad.fill_(1000))
+            param.grad = torch.full_like(param, 0.25 * step - index - 1, dtype=param.grad_dtype)
+
+    def state(self):
+        return everything(self.optimizer)
+
+
+def is_same(actual, expected):
+    return actual.keys() == expected.keys() and all(torch.equal(actual[key], expected[key]) for key in expected)
+
+
+@over([ADAMW, CASE["lamb"]])
+@pytest.mark.parametrize("replans", [False, True], ids=["steady", "replanning"])
+def test_an_interrupted_step_happens_whole_or_not_at_all(case, backend, replans):
+    if replans and (case is not ADAMW or backend.name not in ("cpu", "cuda") or backend.is_stand_in):
+        pytest.skip("the planner is the same for every rule and driver")
+
+    def ready():
+        run = Run(case, backend)
+        run.change(1)
+        if replans:
+            run.params[0].data = run.params[0].detach().clone()
+        return run
+
+    outcomes = []
+    for steps in (0, 1):
+        run = ready()
+        with lines_seen() as seen:
+            for _ in range(steps):
+                run.optimizer.step()
+        between = run.state()
+        run.optimizer.step()
+        outcomes.append((between, run.state()))
+    backend.assert_ran(run.optimizer)
+
+    # The other backends share all the lines but their driver's with the CPU.
+    places = [at for at in first_and_last_visits(seen) if backend.name == "cpu" or is_drivers(seen[at])]
+    happened = set()
+    for at in places:
+        run = ready()
+        with contextlib.suppress(KeyboardInterrupt), lines_seen(raise_at=at):
+            run.optimizer.step()
+        state = run.state()
+        whole = is_same(state, outcomes[1][0])
+        assert whole or is_same(state, outcomes[0][0]), f"half a step at {seen[at]}"
+        run.optimizer.step()
+        assert is_same(run.state(), outcomes[whole][1]), f"the next step is wrong after {seen[at]}"
+        assert torch.is_grad_enabled()
+        happened.add(whole)
+    assert happened == {False, True}
+
+
+def is_drivers(line):
+    file = line[0].co_filename
+    return ("drivers" in file or "cuda_module" in file) and "traced" not in file  # that one changes nothing
+
+
+METHODS = {
+    "load_state_dict": lambda optimizer: optimizer.load_state_dict(optimizer.state_dict()),
+    "add_param_group": lambda optimizer: optimizer.add_param_group({"params": [torch.ones(2, requires_grad=True)]}),
+    "init_from_master": lambda optimizer: optimizer.init_from_master(),
+    "the first step": lambda optimizer: optimizer.step(),
+}
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_no_other_method_loses_state(name):
+    def ready():
+        param = torch.nn.Parameter(torch.arange(4.0).bfloat16())
+        param.grad = torch.ones_like(param)
+        optimizer = ADAMW.make([param], master_weights=True)
+        if name != "the first step":
+            optimizer.step()
+        return param, optimizer
+
+    def after_the_second_step(param, optimizer):
+        while float(optimizer.state[param].get("step", 0)) < 2:
+            optimizer.step()
+        return {"param": param.detach(), **optimizer.state[param]}
+
+    expected = after_the_second_step(*ready())
+    _, optimizer = ready()
+    with lines_seen() as seen:
+        METHODS[name](optimizer)
+    for at in first_and_last_visits(seen):
+        param, optimizer = ready()
+        with contextlib.suppress(KeyboardInterrupt), lines_seen(raise_at=at):
+            METHODS[name](optimizer)
+        assert is_same(after_the_second_step(param, optimizer), expected), seen[at]
+
+
+def test_threads_that_share_an_optimizer_read_no_freed_gradient(native):
+    if native.is_stand_in:
+        pytest.skip("a stand-in runs one launch at a time")
+    params = make_params([(300_000,), (5,)], native)
+    optimizer = CASE["sgd"].make(params, lr=2**-6, weight_decay=0)
+    for param in params:
+        param.data.zero_()
+
+    def train(_):
+        for _, param in itertools.product(range(40), params):
+            param.grad = torch.ones_like(param)
+            torch.full_like(param, 1e30)  # takes the memory of a gradient that another thread has freed
+            if all(each.grad is not None for each in params):
+                optimizer.step()
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(train, range(3)))
+    native.assert_ran(optimizer)
+    for param in params:
+        assert_same_bits(param.detach(), torch.full_like(param, -(2**-6) * float(optimizer.state[param]["step"])))

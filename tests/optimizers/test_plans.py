@@ -1,0 +1,144 @@
+"""What a plan keeps from step to step, and that keeping it changes no result and skips no check."""
+
+import pytest
+import torch
+from cuda_stand_in.driver import R525
+from support.backends import BACKENDS, CUDA_STAND_IN, needs_cuda_stand_in
+from support.cases import ADAMW, CASE, each_rule
+from support.checking import Checked, assert_same_bits, clone_params, everything, give_grads, make_params, run_steps
+
+from opforge.ops.runtime import plan
+from opforge.ops.state import Parameter
+
+
+def counted(monkeypatch, owner, name):
+    calls, real = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(arguments) or real(*arguments))
+    return calls
+
+
+@pytest.mark.parametrize("name", ["param", "grad", "exp_avg"])
+def test_storage_that_was_shrunk_is_refused_before_any_change(backend, describer, name):
+    params = make_params([(9,), (4000,)], backend)
+    optimizer = ADAMW.make(params)
+    run_steps(optimizer, 2)
+    before = params[0].detach().clone()
+    {"param": params[1], "grad": params[1].grad, **optimizer.state[params[1]]}[name].untyped_storage().resize_(15_996)
+    with pytest.raises(ValueError, match=r"parameter 1 .* no memory"):
+        optimizer.step()
+    assert_same_bits(params[0].detach(), before)
+
+
+@pytest.mark.parametrize("name", ["grad", "exp_avg"])
+def test_a_negative_bit_at_the_same_address_is_noticed(backend, describer, name):
+    (param,) = make_params([(40,)], backend)
+    checked = Checked(ADAMW, backend, [param]).run(2)
+    if name == "grad":
+        param.grad = torch._neg_view(param.grad)
+    else:
+        checked.optimizer.state[param][name] = torch._neg_view(checked.optimizer.state[param][name])
+    checked.step({"foreach"})
+
+
+def test_gradients_that_come_and_go_cost_no_new_plan(backend, monkeypatch):
+    params = make_params([(5,)] * 12, backend, torch.bfloat16)
+    checked = Checked(ADAMW, backend, params, master_weights=True).run(1, grad_dtype=torch.float32)
+    checked.params[0].data = params[0].detach().clone()
+    revisions = counted(monkeypatch, plan.Planner, "_revise")
+    for step in range(6):
+        give_grads(params, torch.float32)
+        for param in params[1 + step % 3 :: 3]:
+            param.grad = None
+        checked.step()
+    assert len(revisions) == 1
+
+
+def test_a_change_checks_one_parameter_and_rebuilds_one_bucket(backend, monkeypatch):
+    params = make_params([(5,)] * 3, backend) + make_params([(5,)] * 3, backend, torch.bfloat16)
+    checked = Checked(ADAMW, backend, params).run(1)
+    old, checks = checked.optimizer._planner._plan.buckets, counted(monkeypatch, Parameter, "checked_grad")
+    params[4].data = params[4].detach().clone()
+    checked.run(1)
+    new = checked.optimizer._planner._plan.buckets
+    assert [parameter.position for parameter, _ in checks] == [4]
+    assert (new[0] is old[0], new[1] is old[1]) == (True, False)
+
+
+def test_a_bucket_for_each_group_costs_no_more_than_its_own_tensors():
+    """The fallback's, counted in the elements that are read from the step's list of parameters."""
+
+    class Counting(list):
+        reads = 0
+
+        def __getitem__(self, index):
+            Counting.reads += 1
+            return super().__getitem__(index)
+
+        def __iter__(self):
+            Counting.reads += len(self)
+            return super().__iter__()
+
+    def reads_for(count):
+        with BACKENDS[1].active(), pytest.MonkeyPatch.context() as patch:
+            optimizer = ADAMW.make([{"params": [param]} for param in make_params([(1,)] * count, BACKENDS[1])])
+            real = plan.Planner.launches
+
+            def launches(planner, request):
+                request.params, Counting.reads = Counting(request.params), 0
+                return real(planner, request)
+
+            patch.setattr(plan.Planner, "launches", launches)
+            run_steps(optimizer, 1)
+        return Counting.reads
+
+    assert 0 < reads_for(80) <= 4 * reads_for(20)
+
+
+@pytest.mark.parametrize("dtypes", [(torch.float64,), (torch.float64, torch.float32)], ids=["alike", "mixed"])
+def test_the_norm_does_not_depend_on_the_plans_history(backend, dtypes):
+    params = [param for _ in range(12) for dtype in dtypes for param in make_params([(7,)], backend, dtype)]
+    original = ADAMW.make(params, max_grad_norm=1.0)
+    run_steps(original, 1)
+    for step in range(8):
+        twins = clone_params(params)
+        resumed = ADAMW.make(twins, max_grad_norm=1.0)
+        resumed.load_state_dict(original.state_dict())
+        give_grads(params)
+        for index, (twin, param) in enumerate(zip(twins, params, strict=True)):
+            twin.grad = param.grad = None if (index + step) % 5 == 0 else param.grad
+        for optimizer in (original, resumed):
+            optimizer.step()
+        assert_same_bits((resumed.grad_norm, everything(resumed)), (original.grad_norm, everything(original)))
+    backend.assert_ran(original)
+
+
+@each_rule
+def test_another_default_device_and_dtype_change_nothing(case, backend):
+    params = make_params([(6, 4), (3,)], backend, torch.bfloat16)
+    give_grads(params)
+    if case.id in ("sparse_adam", "row_wise"):
+        params[0].grad = params[0].grad.to_sparse(1)
+    results = []
+    for device, dtype in (("meta", torch.float64), (None, torch.float32)):
+        twins = clone_params(params)
+        for twin, param in zip(twins, params, strict=True):
+            twin.grad = param.grad
+        torch.set_default_device(device)
+        torch.set_default_dtype(dtype)
+        try:
+            optimizer = case.make(twins, stochastic_rounding=True, master_weights=True, max_grad_norm=1.0)
+            optimizer.step()
+            optimizer.load_state_dict(optimizer.state_dict())
+            optimizer.step()
+        finally:
+            torch.set_default_device(None)
+            torch.set_default_dtype(torch.float32)
+        backend.assert_ran(optimizer)
+        results.append(everything(optimizer))
+    assert_same_bits(*results)
+
+
+@needs_cuda_stand_in
+def test_a_driver_that_takes_only_4_kb_of_arguments_gets_small_parcels():
+    with CUDA_STAND_IN.active(driver_version=R525):
+        Checked(CASE["lion"], CUDA_STAND_IN, make_params([(3,)] * 100, CUDA_STAND_IN)).run(2)

@@ -1,0 +1,189 @@
+"""A mistake in a rule gets an error at the user's own line, which says what to write instead."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from support.checking import give_grads, make_params
+
+from opforge import op_builder, rules
+from opforge.ops import FusedOptimizer
+from opforge.rules import RuleError, Slot, rule
+
+MISTAKES = {
+    "if g > 0: p = -p": r"where\(condition",
+    "if eps: p = -p": r"where\(condition",
+    "p = p if s.step > 1 and g > 0 else g": r"& \| ~",
+    "p = max(p, 0.5)": r"maximum\(a, b\)",
+    "p = math.sqrt(p)": r"sqrt\(x\)",
+    "p = p * float(s.step)": "functions of opforge.rules",
+    "p = torch.sqrt(p)": r"torch's sqrt.*sqrt\(x\)",
+    "p = torch.nn.functional.relu(p)": "torch's relu",
+    "p = torch.ones(3) * p": "cannot compute with a Tensor",
+    "p = g.abs()": "has no .abs",
+    "s.m.mul_(0.9)": "has no .mul_",
+    "p = g[0]": "cannot be indexed",
+    "p = s.step % 2": "no such operator",
+    "s.mm = g": r"Declare it: @rule\(mm=Slot\(\)\). Did you mean s.m\?",
+    "p = s.other": "no slot s.other",
+    "p = s.peak": "only when track is true",
+    "s.step = 1": "counted for you",
+    "s.size = g": r"one value for each tensor.*mean\(\)",
+    "s.rows = column_mean(g)": r"row_mean\(\)",
+    "s.m = None": "cannot compute with a NoneType",
+    "m = s.m; m *= 0.9": "Assign to the slot itself",
+}
+
+
+def construct(body):
+    source = f"""
+@rule(m=Slot(), size=Slot("tensor"), rows=Slot("row"), peak=Slot(when="track"))
+def mine(p, g, s, *, lr=0.1, eps=1e-8, track=False):
+    {body}
+"""
+    names = {"math": math, "torch": torch, **vars(rules), "__name__": "mine"}
+    exec(compile(source, "mine.py", "exec"), names)
+    return type("Mine", (FusedOptimizer,), {"RULE": names["mine"]})([torch.ones(3)])
+
+
+@pytest.mark.parametrize("line", MISTAKES)
+def test_a_mistake_is_shown_at_its_line(line):
+    with pytest.raises(RuleError, match=rf'^File "mine.py", line 4: .*{MISTAKES[line]}'):
+        construct(f"{line}\n    return p")
+
+
+@pytest.mark.parametrize("body", ["p -= g", "return p, s"])
+def test_a_missing_return(body):
+    with pytest.raises(RuleError, match=r'(?s)^File "mine.py", line 2: the rule mine returns .*`return p'):
+        construct(body)
+
+
+@pytest.mark.parametrize(
+    ("define", "named"),
+    [
+        (lambda: Slot("rows"), "per='rows'"),
+        (lambda: Slot(init="0"), "init must be a number"),
+        (lambda: rule(Slot()), "needs a name"),
+        (lambda: rule(m=Slot)(lambda p, g, s: p), r"Write m=Slot\(\)"),
+        (lambda: rule(step=Slot())(lambda p, g, s: p), "named 'step'"),
+        (lambda: rule(m=Slot(when="on"))(lambda p, g, s: p), "no keyword 'on'"),
+        (lambda: rule(lambda p, g, *, lr: p), "must take p, g and s"),
+        (lambda: rule(lambda p, g, s, **keywords: p), "each keyword by name"),
+        (lambda: rule(**{f"s{at}": Slot() for at in range(17)})(lambda p, g, s: p), "at most 16"),
+    ],
+)
+def test_a_wrong_declaration(define, named):
+    with pytest.raises(RuleError, match=rf'^File ".*{Path(__file__).name}", line \d+: .*{named}'):
+        define()
+
+
+@pytest.mark.parametrize(
+    ("value", "named"),
+    [(lambda p, g, s: p, "Put @rule"), (rule(lambda p, g, s, seed=1: p), "'seed'"), (None, "has no rule")],
+)
+def test_a_wrong_class(value, named):
+    with pytest.raises(TypeError, match=named):
+        type("Mine", (FusedOptimizer,), {"RULE": value})([torch.ones(1)], {"lr": 1.0})
+
+
+def test_a_rule_past_the_limit_is_refused():
+    with pytest.raises(RuleError, match="Keep to 10000"):
+        construct("for _ in range(6000): p = p * g + 1\n    return p")
+
+
+# Rules in C++.
+
+HEADER = """
+template <class F> struct Mine {
+    typedef typename F::Scalar Scalar;
+    enum { ADVANCES = 1 };
+    Scalar lr, gain, ratio;
+    static Mine prepare(Hyper, Wide lr, u32) { Mine c; c.lr = lr; c.gain = 2; return c; }
+    template <class N> static Element<N> advance(Mine, Element<N> e) { e.state[0] += e.grad; return e; }
+    template <class N> static Pair<N> measure(Mine, Element<N> e) { return {e.param, e.grad}; }
+    static Mine adapt(Mine c, Wide, Wide) { c.ratio = 1; return c; }
+    template <class N> static Element<N> update(Mine c, Element<N> e) {
+        e.state[0] *= c.gain;
+        e.param -= c.lr * c.ratio * e.state[0];
+        return e;
+    }
+};
+"""
+SETS_FIELDS = "Mine c; c.lr = lr; c.gain = 2; return c;"
+
+
+class MineInTorch:
+    def __init__(self, h, lr, step):
+        self.lr, self.is_even = lr, step % 2 == 0
+
+    def advance(self, e):
+        e.state[0] = e.state[0] + e.grad
+
+    def measure(self, e):
+        return e.param, e.grad
+
+    def adapt(self, *norms):
+        pass
+
+    def update(self, e):
+        e.state[0] = torch.where(self.is_even | ~self.is_even, e.state[0] * 2, 0)
+        e.param = e.param - self.lr * e.state[0]
+
+
+def cpp_optimizer(folder, params, old="", new=""):
+    assert old in HEADER
+    (folder / "mine.h").write_text(HEADER.replace(old, new))
+    members = {"NAME": "mine", "RULE": op_builder.Rule(folder / "mine.h", "Mine", (), MineInTorch, needs_norms=True)}
+
+    class Mine(FusedOptimizer):
+        BUILDER = type("MineBuilder", (op_builder.OptimizerBuilder,), members)
+
+        def state_names(self, group):
+            return ("m",)
+
+        def hyperparameters(self, group):
+            return {}
+
+    return Mine(params, {"lr": 0.5})
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        (),
+        (SETS_FIELDS, "return {Scalar(lr), 2};"),
+        ("e.state[0] *= c.gain;", "e.state[3] = e.state[0]; e.state[0] += e.state[3];"),
+    ],
+    ids=["as written", "ratio left to adapt", "a slot as scratch"],
+)
+def test_state_written_in_update_and_a_bool_in_the_fallback_are_right(backend, tmp_path, edit):
+    params = make_params([(5,), (9,)], backend)
+    optimizer = cpp_optimizer(tmp_path, params, *edit)
+    give_grads(params)
+    expected = [param.detach() - 0.5 * (2 + 6) * param.grad for param in params]
+    for _ in range(2):
+        optimizer.step()
+    backend.assert_ran(optimizer)
+    torch.testing.assert_close([param.detach() for param in params], expected)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("e.state[0];\n        return e;", "e.state[0];", r"mine\.h:\d+.*return"),
+        (SETS_FIELDS, "return {Scalar(lr)};", r"mine\.h:\d+.*gain"),
+        ("c.gain = 2;", "", r"a field that its prepare\(\) does not set"),
+        ("e.state[0] *= c.gain;", "e.state[1] += e.grad;", r"state\[1\], but has 1 named"),
+        ("e.state[0] *= c.gain;", "for (int i = 0; i < 3; ++i) e.state[i] += e.grad;", r"state\[1\]"),
+    ],
+    ids=["no return", "a field left out", "a field not set", "a slot too many", "in a loop"],
+)
+def test_a_slip_in_cpp_is_a_build_error(native, tmp_path, old, new, named):
+    with pytest.raises(op_builder.CompileError, match=named):
+        cpp_optimizer(tmp_path, make_params([(5,)], native), old, new)
+
+
+def test_the_compilers_warnings_are_shown(tmp_path, caplog):
+    cpp_optimizer(tmp_path, [torch.ones(3)], "c.gain = 2;", "c.gain = 2; int shifted = 1 << 40; (void)shifted;")
+    assert "mine.h" in caplog.text and "shift" in caplog.text

@@ -1,0 +1,73 @@
+"""Each private name of torch that opforge relies on, tried alone, so that a failure says which one has moved."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from support.backends import needs_cuda
+
+import opforge
+from opforge import torch_private
+
+
+def test_foreach_operations():
+    targets = [torch.zeros(2, dtype=torch.int32), torch.zeros(1, dtype=torch.int32)]
+    torch_private.copy_each(targets, [torch.ones_like(each) for each in targets])
+    torch_private.add_to_each(targets, [1, 2])
+    assert [each.tolist() for each in targets] == [[2, 2], [3]]
+
+
+def test_disabling_dynamo():
+    assert torch_private.disable_dynamo(lambda: 3)() == 3
+
+
+def test_the_dispatchers_tables():
+    assert "aten::add.Tensor" in torch_private.operator_names()
+    assert torch_private.is_namespace_defined("aten") and not torch_private.is_namespace_defined("nobodys")
+
+
+def test_sparse_and_symbolic_gradients():
+    sparse = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (4,), check_invariants=True)
+    assert [part.tolist() for part in torch_private.sparse_parts(sparse)] == [[[1, 1]], [2, 3]]
+    leaf = torch.ones(2, requires_grad=True)
+    leaf.sgn().sum().backward()
+    assert torch_private.is_symbolic_zero(leaf.grad) and not torch_private.is_symbolic_zero(leaf)
+
+
+def test_the_optimizers_own_fields():
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    optimizer.register_load_state_dict_pre_hook(print)
+    optimizer.register_load_state_dict_post_hook(len)
+    assert torch_private.load_state_dict_hooks(optimizer) == ([print], [len])
+    assert all(hasattr(optimizer, name) for name in torch_private.OPTIMIZER_INIT_ONLY)
+
+
+def test_the_places_in_a_tensors_records():
+    assert torch_private.tensor_places() is not None, "steps now read their tensors in Python, five times slower"
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+def test_the_marks_of_sharded_tensors():
+    from torch.distributed.fsdp._common_utils import _set_fsdp_flattened
+    from torch.distributed.tensor import DTensor
+
+    _set_fsdp_flattened(tensor := torch.ones(1))
+    assert torch_private.is_flattened_by_fsdp1(tensor) and hasattr(DTensor, "_local_tensor")
+
+
+@needs_cuda
+def test_the_current_stream():
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert torch_private.current_cuda_stream(stream.device_index) == stream.cuda_stream
+
+
+def test_no_other_module_uses_a_private_name():
+    private = re.compile(
+        r"torch(\.\w+)*\._(?!_)|from torch\S* import _|\._(cdata|local_tensor|values\(|indices\(|is_\w+tensor)"
+    )
+    root = Path(opforge.__file__).parent
+    files = [
+        path for folder in (root, *root.iterdir()) for path in folder.rglob("*.py") if path.stem != "torch_private"
+    ]
+    assert len(files) > 100 and [path.name for path in files if private.search(path.read_text())] == []
