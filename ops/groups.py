@@ -1,6 +1,7 @@
 """Reads parameter groups at each step, checking again only those that have changed."""
 
 from collections.abc import Callable
+from operator import is_, itemgetter
 from typing import Any, NamedTuple
 
 from ..rules.program import Program
@@ -11,6 +12,9 @@ from .values import is_immutable
 Group = dict[str, Any]
 
 _UNCOMPARED = ("params", "lr", "initial_lr")
+_UNCOMPARABLE = (RuntimeError, TypeError, ValueError)
+"""What == raises for a new array or tensor among the values."""
+_PARAMS, _LR = itemgetter("params"), itemgetter("lr")
 
 
 class Layout(NamedTuple):
@@ -30,22 +34,42 @@ class _Reading(NamedTuple):
     settings: Settings
 
 
+class _Last(NamedTuple):
+    readings: list[_Reading]
+    snapshots: list[Group | None]
+    identities: list[Any] | None
+    """Each group's parameters and learning rate; None if a rate is not a float, and so could change in place."""
+    result: tuple[list[Layout], list[Settings]]
+
+
 class GroupReader:
     def __init__(self) -> None:
-        self._last: tuple[list[_Reading], tuple[list[Layout], list[Settings]]] = ([], ([], []))
+        self._last = _Last([], [], None, ([], []))
 
     def read(
         self, groups: list[Group], parse: Callable[[Group], tuple[Layout, Settings]]
     ) -> tuple[list[Layout], list[Settings]]:
         """The very same lists as last time, if nothing has changed."""
-        known, result = self._last
+        known, snapshots, last_identities, result = self._last
+        identities = [*map(_PARAMS, groups), *map(_LR, groups)]
+        # Those two are compared by identity first, so that == never looks into a tensor for them.
+        if last_identities and len(groups) == len(known) and all(map(is_, identities, last_identities)):
+            try:
+                if groups == snapshots:
+                    return result
+            except _UNCOMPARABLE:
+                pass
         readings = [
             (index < len(known) and _refresh(known[index], group)) or _Reading(_snapshot(group), *parse(group))
             for index, group in enumerate(groups)
         ]
-        if len(readings) != len(known) or any(new is not old for new, old in zip(readings, known, strict=True)):
+        if len(readings) != len(known) or not all(map(is_, readings, known)):
             result = ([reading.layout for reading in readings], [reading.settings for reading in readings])
-            self._last = readings, result  # in one assignment, so that an interrupt cannot part them
+        are_floats = {*map(type, identities[len(groups) :])} == {float}
+        # In one assignment, so that an interrupt cannot part them.
+        self._last = _Last(
+            readings, [reading.snapshot for reading in readings], identities if are_floats else None, result
+        )
         return result
 
 
@@ -75,7 +99,7 @@ def _refresh(reading: _Reading, group: Group) -> _Reading | None:
     try:
         if snapshot != group:
             return None
-    except (RuntimeError, TypeError, ValueError):  # a new array or tensor among the values
+    except _UNCOMPARABLE:
         return None
     old = reading.settings
     if type(lr) is float and type(old.lr) is float and lr == old.lr:

@@ -29,7 +29,7 @@ from .runtime.drivers.base import Launch
 from .runtime.drivers.foreach.traced import first_value
 from .runtime.guard import GradientGuard
 from .runtime.library import Library, Wanted
-from .runtime.operands import FORMAT_OF, Operands, check_dtype, check_tensor, is_dense
+from .runtime.operands import FORMAT_OF, Member, Operands, check_dtype, check_tensor, is_dense
 from .runtime.plan import Planner
 from .runtime.rows import Rows
 from .runtime.settings import Settings, learning_rate, number
@@ -354,13 +354,16 @@ class FusedOptimizer(torch.optim.Optimizer):
         last_checks: list[Callable[[], None]] = []
         parameters: list[Parameters] = []  # a steady step needs none
 
-        def check(position: int) -> Operands:
+        def check(position: int, known: Member | None) -> Operands:
             if not parameters:
                 parameters.append(Parameters(groups, layouts, self._TAKES_SPARSE))
             parameter = parameters[0][position]
             grad, rows, ids, transient = parameter.checked_grad(grads[position])
             if rows is not None and ids is not None:
                 last_checks.append(functools.partial(self._check_rows, parameter, ids, rows))
+            if known is not None and ids is not None and known.fits_sparse(grad, rows):
+                state = {key: states[position][key] for key in known.kind.keys}
+                return Operands(known, parameter.tensor, grad, state, ids)
             state = states[position] = self.state[parameter.tensor]
             self._complete_state(parameter, state)
             operands = parameter.operands(state, grad, rows, ids, transient)

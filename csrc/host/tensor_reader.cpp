@@ -21,10 +21,9 @@ struct Host {
     void* none;
     void* tensor_type;
     void* parameter_type;
-    void* (*type_of)(void* object);
-    void (*release)(void* object);
     int (*is_subtype)(void* type, void* base);
     u64 no_memory;
+    u64 type_word;  // of a Python object
     // What DLPack does not tell is read from torch's own records. These are the TensorPlaces of opforge/torch_private.py.
     u64 impl_word, storage_word, offset_word, keys_word, odd_keys, bytes_word;
 };
@@ -38,10 +37,8 @@ static inline u64 absorb(u64 hash, u64 word) {
 }
 
 static inline bool is_tensor(const Host* host, void* item) {
-    void* type = host->type_of(item);
-    bool is = type == host->tensor_type || type == host->parameter_type || host->is_subtype(type, host->tensor_type);
-    host->release(type);
-    return is;
+    void* type = static_cast<void**>(item)[host->type_word];
+    return type == host->tensor_type || type == host->parameter_type || host->is_subtype(type, host->tensor_type);
 }
 
 static inline void* word_of(void* object, u64 word) { return object ? static_cast<void**>(object)[word] : nullptr; }

@@ -48,6 +48,7 @@ class CudaModule:
         try:
             torch.cuda.init()
             self._context = self._call(driver.cuDevicePrimaryCtxRetain, self._call(driver.cuDeviceGet, self._index))
+            self._context_handle = int(self._context)
             self._module = self._in_context(driver.cuModuleLoadData, binary.read_bytes())
         except (RuntimeError, OSError) as error:
             raise LoadError(
@@ -83,7 +84,7 @@ class CudaModule:
     def _in_context(self, function: Any, *arguments: Any, done: Callable[[], object] = int) -> Any:
         # A new thread has no context, and the current one may be another GPU's.
         driver = self._driver
-        if int(driver.cuCtxGetCurrent()[1]) == int(self._context):
+        if int(driver.cuCtxGetCurrent()[1]) == self._context_handle:
             return self._call(function, *arguments, done=done)
         self._call(driver.cuCtxPushCurrent, self._context)
         try:

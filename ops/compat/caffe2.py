@@ -62,7 +62,7 @@ class Caffe2Functions(Functions):
         variant = choose_variant(program, precision_of(param, grad, exp_avg), rows is not None, output_grad is not None)
         operands = make_operands(program, variant, param, grad, state, rows=rows, ids=ids)
         planner = self._planner_for([param]) if rows is None else Planner(self._library)
-        request = Request([param], [grad], [state], [(program, variant)], [1], lambda _: operands)
+        request = Request([param], [grad], [state], [(program, variant)], [1], lambda *_: operands)
         if rows is not None and ids is not None and (check_indices or param.is_cpu):
             request.last_checks.append(partial(check_range, ids, rows, "param"))
         self._run(request, planner, settings, step)

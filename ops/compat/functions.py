@@ -93,7 +93,7 @@ class Functions:
             raise TypeError("every gradient must be a tensor. Leave out the parameters that have none.")
         states = [{name: column[at] for name, column in columns.items()} for at in range(len(params))]
 
-        def operands(at: int) -> Operands:
+        def operands(at: int, _: object) -> Operands:
             label, param, grad, state = f"parameter {at}", params[at], grads[at], states[at]
             check_tensor(label, param)
             check_tensor(f"the gradient of {label}", grad, param.shape, param.device, written=False)

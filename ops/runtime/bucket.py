@@ -6,7 +6,7 @@ reads every tensor's address and layout again, and compares them with what was c
 
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -34,15 +34,16 @@ class Request:
     """For each group, whatever else `check` depends on; compared with ==."""
     sizes: Sequence[int]
     """Of the groups."""
-    check: Callable[[int], Operands]
-    """Checks the tensors at a position that has a gradient, and creates missing state."""
+    check: Callable[[int, Member | None], Operands]
+    """Checks the tensors at a position that has a gradient, and creates missing state. It is given a member whose
+    parameter and state are known to be unchanged, and may then check only the gradient."""
     last_checks: list[Callable[[], None]] = field(default_factory=list)
     """They wait for a GPU, so they run once the launches are prepared."""
     _checked: dict[int, Operands] = field(default_factory=dict)
 
-    def operands(self, position: int) -> Operands:
+    def operands(self, position: int, known: Member | None = None) -> Operands:
         # Once a step: redistributing a gradient is a collective, and only some ranks may go on to plan again.
-        return self._checked.get(position) or self._checked.setdefault(position, self.check(position))
+        return self._checked.get(position) or self._checked.setdefault(position, self.check(position, known))
 
 
 class Entry(NamedTuple):
@@ -80,8 +81,6 @@ class Bucket:
             with torch.inference_mode(False):
                 self._ratios = torch.ones(len(entries), dtype=dtype, device=kind.device)
         self._table: TableLaunch | None = None
-        if kind.transient:
-            return
         self._keys = list(kind.keys)
         self._describe = _reader_for(entries[0].native)
         self._grad_layouts = array("q", (entry.grad_layout for entry in entries))
@@ -90,33 +89,41 @@ class Bucket:
         if any(map(sharding.is_dtensor, params)):
             self._placements = list(map(sharding.placement_of, flatten(params, states, self._keys)))
         self._description = self._describe(*self._local(params, states))
-        if _keeps_table(native):
+        if _keeps_table(native) and not kind.transient:
             with torch.inference_mode(False):
                 table = self._launch(self._library, self._operands(params, states, grads), self._ratios)
             assert isinstance(table, TableLaunch)
             self._table = table
 
     def launches(self, request: Request) -> list[Launch] | None:
-        """For this step's gradients; None if anything else has changed. The planner checks transient members."""
-        if self.kind.transient:
-            present = [at for at in enumerate(self.positions) if request.grads[at[1]] is not None]
-            operands = [replace(request.operands(position), index=index) for index, position in present]
-        else:
-            tensors = self._tensors(request, self.positions)
-            addresses = self._grad_addresses(*tensors)
-            if addresses is None:
-                return None
-            if self._table is not None:
-                self._table.grad_addresses = addresses
-                return [self._table] if any(addresses) else []
-            operands = [each for each in self._operands(*tensors) if each.grad is not None]
-        return [self._launch(self._library, operands, self._ratios)] if operands else []
+        """For this step's gradients; None if anything else has changed. For a transient bucket, see below."""
+        tensors = self._tensors(request, self.positions)
+        addresses = self._grad_addresses(*tensors)
+        if addresses is None:
+            return None
+        if self._table is not None:
+            self._table.grad_addresses = addresses
+            return [self._table] if any(addresses) else []
+        return [] if self.kind.transient else self._for_one_step(self._operands(*tensors))
+
+    def transient_launches(self, request: Request) -> list[Launch]:
+        """Once the planner has checked the members' gradients."""
+        operands = []
+        for index, position in enumerate(self.positions):
+            if request.grads[position] is not None:
+                operands.append(request.operands(position))
+                operands[-1].index = index
+        return self._for_one_step(operands)
+
+    def _for_one_step(self, operands: list[Operands]) -> list[Launch]:
+        present = [each for each in operands if each.grad is not None]
+        return [self._launch(self._library, present, self._ratios)] if present else []
 
     def unchanged(self, request: Request, groups: set[int]) -> list[Entry]:
         """The entries that still hold, of those in the given groups."""
         entries = {index: entry for index, entry in enumerate(self.entries) if entry.member.group in groups}
         whole = len(entries) == len(self.entries)
-        if self.kind.transient or (whole and self._grad_addresses(*self._tensors(request, self.positions)) is not None):
+        if whole and self._grad_addresses(*self._tensors(request, self.positions)) is not None:
             return list(entries.values())
         return [
             entry
@@ -143,6 +150,7 @@ class Bucket:
     ) -> "array[int] | None":
         """None unless all the members' tensors, or `only` one member's, are as they were checked."""
         description, grad_layouts, placements = self._description, self._grad_layouts, self._placements
+        grads = [] if self.kind.transient else grads
         if only is not None:
             own = slice(only, None, len(self.entries))
             description, grad_layouts = (description[0][own], description[1][own]), grad_layouts[own]
@@ -157,6 +165,8 @@ class Bucket:
                 grads = list(map(sharding.local, grads))
             if self._describe(*self._local(params, states)) != description:
                 return None
+            if self.kind.transient:
+                return array("Q")
             addresses, layouts = self._describe(grads, [], [])
         except UNDESCRIBABLE:
             return None

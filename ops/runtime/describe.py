@@ -79,12 +79,13 @@ def _compiled_reader() -> Reader | None:
     def python_function(name: str) -> int | None:
         return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value
 
-    host = (ctypes.c_void_p * 16)(
+    host = (ctypes.c_void_p * 15)(
         *map(python_function, ("PyList_GetItem", "PyDict_GetItem")),
         api.view_tensor,
         *map(id, (None, Tensor, torch.nn.Parameter)),
-        *map(python_function, ("PyObject_Type", "Py_DecRef", "PyType_IsSubtype")),
+        python_function("PyType_IsSubtype"),
         NO_MEMORY,
+        object.__basicsize__ // 8 - 1,  # the type is the last field that all objects share
         *places,
     )
     function = tensor_reader_unit().load(lambda binary: open_library(binary, ctypes.PyDLL)).describe

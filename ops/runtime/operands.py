@@ -50,6 +50,11 @@ class Member(NamedTuple):
     master_key: int
     extents: tuple[Extent, ...]
 
+    def fits_sparse(self, values: Tensor, rows: Rows | None) -> bool:
+        """Whether a sparse gradient's contiguous values are of the sort that it was checked with."""
+        alike = rows == self.rows and FORMAT_OF[values.dtype] == self.kind.variant.grad.dtype
+        return alike and self.kind.addressable and not values.is_neg()
+
 
 @dataclass(slots=True, eq=False)
 class Operands:

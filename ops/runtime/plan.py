@@ -20,7 +20,7 @@ class Plan(NamedTuple):
     sizes: Sequence[int] = ()
     buckets: Sequence[Bucket] = ()
     transients: Sequence[Entry] = ()
-    """The members that are checked in full at every step, in order."""
+    """The members that have their gradients checked in full at every step, in order."""
     unplanned: Sequence[int] = ()
     """The positions that have had no gradient yet."""
 
@@ -50,20 +50,23 @@ class Planner:
             return None
         if plan.unplanned and any(grads[position] is not None for position in plan.unplanned):
             return None
-        by_bucket = [() if bucket.kind.transient else bucket.launches(request) for bucket in plan.buckets]
+        by_bucket = [bucket.launches(request) for bucket in plan.buckets]
         # Transient members come last and in order, as in `_revise`: checking one may be a collective.
         if None in by_bucket or not all(self._holds(entry, request) for entry in plan.transients):
             return None
         launches: list[Launch] = []
         for bucket, own in zip(plan.buckets, by_bucket, strict=True):
-            launches += (bucket.launches(request) if bucket.kind.transient else own) or ()
+            launches += bucket.transient_launches(request) if bucket.kind.transient else own or ()
         return launches
 
     def _holds(self, transient: Entry, request: Request) -> bool:
         if request.grads[transient.member.position] is None:
             return True
-        operands = request.operands(transient.member.position)
-        return operands.member == transient.member and self.library.native_for(operands) == transient.native
+        operands = request.operands(transient.member.position, transient.member)
+        native = transient.native
+        return operands.member == transient.member and (
+            self.library.native_for(operands) is None if native is None else native.driver.refusal(operands) is None
+        )
 
     def _revise(self, plan: Plan, request: Request) -> Plan:
         """Checks only the members that are new or have changed, and rebuilds only their buckets."""

@@ -11,12 +11,13 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from omegaconf import OmegaConf
 from support.backends import BACKENDS
 from support.cases import ADAMW, CASE, each_rule
 from support.checking import assert_same_bits, clone_params, everything, make_params, run_steps
 
 from opforge import ops
+
+OmegaConf = pytest.importorskip("omegaconf").OmegaConf
 
 SHAPES = [(3, 5), (7,)]
 
