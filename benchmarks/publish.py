@@ -58,10 +58,45 @@ def training_cells(row: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def compact_cells(row: dict[str, Any]) -> dict[str, str]:
+    headings = ["ms", "floor, ms", "over its floor", "bytes a parameter", "first step, s"]
+    if "failure" in row:
+        cells = [row["failure"], "", "", "", ""]
+    else:
+        cells = [figure(row["ms"]), figure(row["floor"]), f"{row['ms'] / row['floor']:.2f}x", f"{row['bytes']:.2f}"]
+        cells.append(figure(row["first_step_s"]) if "first_step_s" in row else "")
+    return {"workload": row["case"], "optimizer": row["optimizer"]} | dict(zip(headings, cells, strict=True))
+
+
+def quality_cells(row: dict[str, Any]) -> dict[str, str]:
+    return {"gradients": row["case"]} | {name: figure(error) for name, error in row["error"].items()}
+
+
+def llama_cells(row: dict[str, Any]) -> dict[str, str]:
+    rounds, peak = row.get("ms_by_round"), row.get("peak_gib")
+    time = row.get("failure") or f"{row['ms']:.1f} ({min(rounds):.1f} to {max(rounds):.1f})"
+    return {
+        "tokens": row["case"],
+        "optimizer": row["optimizer"],
+        "whole step, ms (range)": time,
+        "peak, GiB": f"{peak:.2f}" if peak else "",
+    }
+
+
+CELLS = {
+    "steps": step_cells,
+    "loading": load_cells,
+    "training": training_cells,
+    "compact": compact_cells,
+    "quality": quality_cells,
+    "llama": llama_cells,
+}
+"""By the first word of a file's name in results/."""
+
+
 def table(name: str) -> str:
     results = read(name)
-    cells = {"steps": step_cells, "loading": load_cells, "training": training_cells}[name.partition("-")[0]]
-    rows = list(map(cells, results["rows"]))
+    rows = list(map(CELLS[name.partition("-")[0]], results["rows"]))
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
     return f"{results['hardware']}:\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
 

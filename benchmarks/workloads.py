@@ -23,9 +23,29 @@ def resnet50() -> Shapes:
     return [*shapes, (1000, channels), (1000,)]
 
 
+LLAMA_1B = {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+"""Llama-3.2-1B, whose output head is its embedding."""
+
+
+def llama(config: dict[str, int]) -> Shapes:
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    keys = width // config["num_attention_heads"] * config["num_key_value_heads"]
+    attention: Shapes = [(width, width), (keys, width), (keys, width), (width, width)]
+    block = [*attention, (inner, width), (inner, width), (width, inner), (width,), (width,)]
+    return [(config["vocab_size"], width), *block * config["num_hidden_layers"], (width,)]
+
+
 WORKLOADS: dict[str, Shapes] = {
     "gpt2-124m": gpt2(12, 768),
     "gpt2-1.5b": gpt2(48, 1600),
+    "llama-1b": llama(LLAMA_1B),
     "resnet50": resnet50(),
     "lora-448": [(16, 4096), (4096, 16)] * 224,
     "tiny-2000": [(1024,)] * 2000,
