@@ -159,6 +159,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _step(self) -> None:
         limit = self.max_grad_norm or 0.0
         with self._planner.lock:
+            if not self._served:
+                zero.refuse_name_patterns(self.param_groups)
             layouts, settings = self._group_reader.read(self.param_groups, self._parse_group)
             if not self._served:
                 zero.check_partitions(self.param_groups, [each for it in layouts for each in it.programs], bool(limit))

@@ -12,6 +12,14 @@ from ...rules.program import Program
 _PARTITIONERS = ("deepspeed.runtime.zero.", "deepspeed.runtime.bf16_optimizer")
 
 
+def refuse_name_patterns(groups: Sequence[Mapping[str, Any]]) -> None:
+    if any(group.get("exclude_from_weight_decay") for group in groups) and _called_by_zero():
+        raise ValueError(
+            "DeepSpeed ZeRO merges each group's parameters, so exclude_from_weight_decay cannot find them. "
+            "Put them in a group with weight_decay=0."
+        )
+
+
 def check_partitions(groups: Sequence[Mapping[str, Any]], programs: Sequence[Program], clips: bool = False) -> None:
     """Warns of whatever such partitions change. It walks the stack, so it is for a first step only."""
     needs_norms = any(measure.is_norm for program in programs for measure in program.measures)
@@ -26,11 +34,6 @@ def check_partitions(groups: Sequence[Mapping[str, Any]], programs: Sequence[Pro
         )
     if not _called_by_zero():
         return
-    if any(group.get("exclude_from_weight_decay") for group in groups):
-        raise ValueError(
-            "DeepSpeed ZeRO merges each group's parameters, so exclude_from_weight_decay cannot find them. "
-            "Put them in a group with weight_decay=0."
-        )
     changes = {
         "the trust ratio is taken over a whole partition, not over each tensor, and depends on the number of "
         "ranks. Use FSDP2 or DDP for LARS and LAMB": needs_norms,

@@ -42,7 +42,7 @@ def extension_of(*sources, base=OpBuilder, **members):
 def test_our_builders_are_op_builders():
     builder = FusedAdamBuilder()
     assert isinstance(builder, OpBuilder) and builder.BUILD_VAR == "DS_BUILD_FUSED_ADAM"
-    assert [path.name for path in builder.sources()] == ["adam.h"]
+    assert builder.sources() == [] and "struct Update" in builder.RULE.source()
 
 
 DEEPSPEED_STYLE = """
