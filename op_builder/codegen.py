@@ -11,7 +11,7 @@ from .sources import CSRC, inline_includes
 DRIVERS = {"cpu": "cpu/driver.h", "cuda": "cuda/driver.cuh", "mps": "mps/driver.metal"}
 CHUNK_ELEMENTS = {"cpu": 16384, "cuda": 2048}
 """The unit of parallel work and of partial sums: a thread's turn on the CPU, a block on a GPU."""
-_FIRST_METAL_SLOT_BUFFER = 15
+FIRST_METAL_SLOT_BUFFER = 15
 
 
 def kernels_of(program: Program, variant: Variant, backend: str) -> dict[str, tuple[str, ...]]:
@@ -45,6 +45,9 @@ def source(program: Program, variants: Iterable[Variant], backend: str) -> str:
     for variant in variants:
         form = f"{variant.symbol}_form"
         forms.append(f"typedef {variant.cpp} {form};")
+        if backend == "mps":
+            buffers = enumerate(variant.blocked, FIRST_METAL_SLOT_BUFFER + len(variant.slots))
+            forms.append(f"#define {form}_EACH_HEADER_BUFFER(X) {' '.join(f'X({slot}, {at})' for at, slot in buffers)}")
         for role, (function, *passes) in kernels_of(program, variant, backend).items():
             name = kernel_name(program, variant, role)
             arguments = ", ".join([form, *(f"opforge::{each}<{form}>" for each in passes)])
@@ -104,5 +107,5 @@ def _loops(program: Program) -> list[str]:
         for at in range(program.row_mean_count)
     ]
     macros["EACH_ELEMENT_SLOT(X)"] = [f"X({slot})" for slot in slots["ELEMENT_SLOTS"]]
-    macros["EACH_SLOT_BUFFER(X, F)"] = [f"X(F, {slot}, {_FIRST_METAL_SLOT_BUFFER + slot})" for slot in every_slot]
+    macros["EACH_SLOT_BUFFER(X, F)"] = [f"X(F, {slot}, {FIRST_METAL_SLOT_BUFFER + slot})" for slot in every_slot]
     return [f"#define OPFORGE_{name} {' '.join(parts)}" for name, parts in macros.items()]

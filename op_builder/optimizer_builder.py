@@ -34,6 +34,11 @@ PREBUILT_PRECISIONS = (
         for grad in (half, "float32")
         for stochastic in (False, True)
     ),
+    # Compact state, and the small tensors beside it.
+    Precision("float32", "float32", "int8"),
+    Precision("bfloat16", "bfloat16", "int8", stochastic=True),
+    Precision("bfloat16", "bfloat16", "float32", stochastic=True),
+    *(Precision("bfloat16", "bfloat16", state, master=True, master_bits=24) for state in ("int8", "float32")),
 )
 """What a prebuilt wheel and `opforge build` hold."""
 
@@ -125,6 +130,7 @@ class OptimizerBuilder(OpBuilder):
             for shape in shapes
             if self.program(shape.slots, shape.row_state) is program
             for precision in (PREBUILT_PRECISIONS if prebuilt else PLAIN_PRECISIONS)
+            if not (shape.rows and precision.state == "int8")
         )
         return tuple(dict.fromkeys(variants))
 

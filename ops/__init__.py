@@ -2,7 +2,7 @@
 
 from . import caffe2
 from .adagrad import DeepSpeedCPUAdagrad, FusedAdagrad
-from .adam import Adam, AdamW, AdamWMode, CPUAdam, DeepSpeedCPUAdam, FusedAdam
+from .adam import Adam, AdamW, AdamW8bit, AdamWMode, CPUAdam, DeepSpeedCPUAdam, FusedAdam
 from .lamb import FusedLamb
 from .lars import FusedLARS
 from .lion import DeepSpeedCPULion, FusedLion
@@ -13,6 +13,7 @@ from .sparse_adam import RowWiseSparseAdam, SparseAdam
 __all__ = [
     "Adam",
     "AdamW",
+    "AdamW8bit",
     "AdamWMode",
     "CPUAdam",
     "DeepSpeedCPUAdagrad",

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..op_builder import CPUAdagradBuilder, FusedAdagradBuilder
+from ..rules.formats import LOW_KEY
 from .groups import Group
 from .optimizer import FusedOptimizer
 from .options import SharedOptions
@@ -69,7 +70,8 @@ class FusedAdagrad(_AdagradBase):
             if parameter.tensor.is_floating_point():
                 state = self.state[parameter.tensor]
                 self._complete_state(parameter, state)
-                state["sum"].share_memory_()
+                for key in parameter.expected.keys() - {"master", LOW_KEY}:
+                    state[key].share_memory_()
 
 
 class DeepSpeedCPUAdagrad(_AdagradBase):

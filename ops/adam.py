@@ -19,6 +19,7 @@ from .sparse_adam import RowWiseSparseAdam, SparseAdam
 __all__ = [
     "Adam",
     "AdamW",
+    "AdamW8bit",
     "AdamWMode",
     "CPUAdam",
     "DeepSpeedCPUAdam",
@@ -184,6 +185,42 @@ class AdamW(Adam):
     def _translate_checkpoint(self, live: Group, saved: Group, entries: list[dict[str, Any]]) -> None:
         super()._translate_checkpoint(live, saved, entries)
         saved["decoupled_weight_decay"] = True  # as torch's AdamW does
+
+
+class AdamW8bit(AdamW):
+    """AdamW with `state_dtype="int8"` and stochastic rounding, under the signature of bitsandbytes.
+
+    `optim_bits` has no effect, as there. `args`, `is_paged`, `percentile_clipping` and `block_wise` must stay unset.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        optim_bits: int = 32,
+        args: None = None,
+        min_8bit_size: int = 4096,
+        is_paged: bool = False,
+        *,
+        percentile_clipping: int = 100,
+        block_wise: bool = True,
+        **shared: Any,
+    ) -> None:
+        refusals = {
+            "optim_bits must be 8 or 32. To choose the state's size, use state_dtype.": optim_bits not in (8, 32),
+            "args is not read. Pass each option as a keyword.": args is not None,
+            "there is no paged state. Drop is_paged=True.": switch("is_paged", is_paged),
+            "there is no percentile_clipping. Use max_grad_norm.": percentile_clipping != 100,
+            "8-bit state is always kept in blocks. Drop block_wise=False.": not switch("block_wise", block_wise),
+        }
+        for message in (message for message, applies in refusals.items() if applies):
+            raise ValueError(message)
+        own: dict[str, Any] = {"state_dtype": "int8", "stochastic_rounding": True, "min_8bit_size": min_8bit_size}
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **own | shared)
 
 
 class DeepSpeedCPUAdam(_AdamBase):

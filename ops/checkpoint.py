@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from . import foreign, masters, options
+from ..rules.formats import LOW_KEY
+from . import compact_checkpoint, conversion, encoding, foreign, masters, options
+from .compat import quantized
 from .groups import Group
 from .runtime import sharding
 from .runtime.settings import number
@@ -21,8 +23,9 @@ from .values import portable
 if TYPE_CHECKING:
     from .optimizer import FusedOptimizer
 
-FORMAT = 1
-"""Format 1 carries no number. A later format puts its own in each group, as "opforge_format"."""
+FORMAT = 2
+"""That of checkpoints with compact state, which put it in each group. All others are format 1, and carry no number."""
+_FORMAT_KEY = "opforge_format"
 
 _STEPPED_KEYS = {"step", "exp_avg", "exp_avg_sq", "momentum_buffer", "sum"}
 """An entry with none of these, and none of the rule's own, has seen no step: wrappers keep their values there."""
@@ -33,15 +36,18 @@ _KNOWN_KEYS = _STEPPED_KEYS | {"master", "max_exp_avg_sq"}
 def make_portable(optimizer: "FusedOptimizer", checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Converts what torch.load(weights_only=True) would refuse. The live groups and state stay as they are."""
     # A user's hook may have left out either part.
-    state = checkpoint.get("state", {})
-    for index, (group, live) in enumerate(
-        zip(checkpoint.get("param_groups", ()), optimizer.param_groups, strict=False)
-    ):
+    state, groups = checkpoint.get("state", {}), checkpoint.get("param_groups", ())
+    is_compact = any(options.read_storage(group).is_compact for group in optimizer.param_groups)
+    for index, (group, live) in enumerate(zip(groups, optimizer.param_groups, strict=False)):
         group |= {key: portable(f"{key!r} of group {index}", value) for key, value in group.items() if key != "params"}
         rounding = masters.rounding_of(live)
         for key, param in zip(group.get("params", ()), live["params"], strict=False):
             if optimizer._roundings.get(param, rounding) != rounding and "master" in state.get(key, ()):
                 state[key] = state[key] | {masters.CHECKPOINT_KEY: optimizer._roundings[param]}
+            if isinstance(state.get(key), dict) and compact_checkpoint.is_compact(state[key]):
+                state[key], is_compact = compact_checkpoint.packed(param, state[key]), True
+    for group in groups if is_compact else ():
+        group[_FORMAT_KEY] = FORMAT
     for key, entry in state.items():
         if isinstance(entry, dict) and not isinstance(entry.get("step"), Tensor | None):
             state[key] = entry | {"step": portable(f"the step count of parameter {key}", entry["step"])}
@@ -57,11 +63,9 @@ def load(optimizer: "FusedOptimizer", checkpoint: Mapping[str, Any]) -> None:
             checkpoint = replaced
     with torch.inference_mode(False):
         groups, state = _fit(optimizer, checkpoint)
+    params = (param for group in groups for param in group["params"])
     roundings = {
-        param: state[param].pop(masters.CHECKPOINT_KEY, masters.rounding_of(saved))
-        for group, saved in zip(groups, checkpoint["param_groups"], strict=True)
-        for param in group["params"]
-        if "master" in state.get(param, ())
+        param: state[param].pop(masters.CHECKPOINT_KEY) for param in params if "master" in state.get(param, ())
     }
     optimizer.__setstate__({"state": defaultdict(dict, state), "param_groups": groups, "_roundings": roundings})
     for hook in post_hooks:
@@ -103,13 +107,25 @@ def _fit(optimizer: "FusedOptimizer", checkpoint: Mapping[str, Any]) -> tuple[li
             "Key the state by the ids in the groups' 'params'."
         )
     unknown: dict[str, str] = {}
+    loses_master_bits = False
     for parameter, entry in zip(optimizer._parameters(groups), entries, strict=True):
         if entry:
-            held = optimizer.state.get(parameter.tensor) or {}
-            state[parameter.tensor] = _fit_state(parameter, entry, held)
-            for name in entry.keys() - _KNOWN_KEYS - names - held.keys():
-                if isinstance(entry[name], Tensor) and entry[name].shape == parameter.tensor.shape:
+            held, saved = optimizer.state.get(parameter.tensor) or {}, checkpoint["param_groups"][parameter.group]
+            rounding = entry.pop(
+                masters.CHECKPOINT_KEY, masters.AS_SPLIT if LOW_KEY in entry else masters.rounding_of(saved)
+            )
+            loses_master_bits |= rounding >= 0 and "master" in entry and LOW_KEY in parameter.expected
+            fitted = state[parameter.tensor] = _fit_state(parameter, entry, held, saved, rounding)
+            for name in fitted.keys() - _KNOWN_KEYS - names - held.keys() - parameter.expected.keys():
+                if isinstance(fitted[name], Tensor) and fitted[name].shape == parameter.tensor.shape:
                     unknown.setdefault(name, parameter.label)
+    if loses_master_bits:
+        warnings.warn(
+            "the checkpoint's weights were rounded stochastically, and a split master reaches only half a unit from "
+            "its weight, so some masters have moved towards theirs. To keep them, load it with master_weights=True "
+            "first, and pass that optimizer's master_state_dict() to this one's load_masters().",
+            stacklevel=2,
+        )
     for name, label in unknown.items():
         warnings.warn(
             f"the checkpoint has {name} for {label}, which {type(optimizer).__name__} keeps but does not use. "
@@ -120,9 +136,10 @@ def _fit(optimizer: "FusedOptimizer", checkpoint: Mapping[str, Any]) -> tuple[li
 
 
 def _fit_group(optimizer: "FusedOptimizer", live: Group, saved: Group, entries: list[dict[str, Any]]) -> Group:
-    if saved.get("opforge_format", FORMAT) != FORMAT:
-        raise ValueError(f"the checkpoint has format {saved['opforge_format']}. Upgrade opforge to read it.")
+    if (version := saved.pop(_FORMAT_KEY, 1)) not in (1, FORMAT):
+        raise ValueError(f"the checkpoint has format {version}. Upgrade opforge to read it.")
     state_names = optimizer.state_names(live)
+    quantized.translate_group(live, saved, entries)
     foreign.refuse_other_kinds(live, state_names, saved, entries)
     saved.pop("max_grad_norm", None)  # it belongs to the optimizer
     group_step = saved.pop("step", None)  # apex and ONNX Runtime count once for the group
@@ -133,6 +150,14 @@ def _fit_group(optimizer: "FusedOptimizer", live: Group, saved: Group, entries: 
             entry.setdefault("step", group_step)
     group = {key: value for key, value in live.items() if key != "params"}
     optimizer._translate_checkpoint(group, saved, entries)
+    options.normalize(saved)
+    # Whether state is compact is the optimizer's choice. Masters are kept even if it asked for none.
+    storage = options.read_storage(live)
+    if storage.state_dtype == torch.int8 or saved.get("state_dtype") == "int8":
+        saved.pop("state_dtype", None)
+    saved.pop("min_8bit_size", None)
+    if storage.master_weights:
+        saved.pop("master_bits", None)
     group |= saved
     options.normalize(group)
     number("the checkpoint's lr", group["lr"], low=-math.inf)
@@ -142,49 +167,55 @@ def _fit_group(optimizer: "FusedOptimizer", live: Group, saved: Group, entries: 
     return group
 
 
-def _fit_state(parameter: Parameter, entry: dict[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
-    label = parameter.label
-    stepped = entry.keys() & {*_STEPPED_KEYS, *parameter.layout.state_names}
-    if stepped and (missing := [name for name in ("step", *parameter.layout.state_names) if name not in entry]):
+def _fit_state(
+    parameter: Parameter, entry: dict[str, Any], live: Mapping[str, Any], saved_group: Group, rounding: int
+) -> dict[str, Any]:
+    """What is decoded on the way is this parameter's alone, and is freed before the next one's."""
+    label, names, expected = parameter.label, parameter.layout.state_names, parameter.expected
+    kept: dict[str, Tensor] = {}
+    if quantized.is_quantized(entry):
+        entry = quantized.decoded(entry, parameter.tensor, label, names, saved_group.get("master_bytewidth"))
+        count_unnumbered([entry])
+    elif compact_checkpoint.is_compact(entry):
+        entry, kept = compact_checkpoint.unpacked(parameter, entry)
+    present = entry.keys() | encoding.coded_slots(kept).keys()
+    stepped = present & {*_STEPPED_KEYS, *names}
+    if stepped and (missing := [name for name in ("step", *names) if name not in present]):
         raise ValueError(
-            f"the checkpoint has no {missing[0]} for {label}, only {sorted(entry)}. "
+            f"the checkpoint has no {missing[0]} for {label}, only {sorted(present)}. "
             "Load it into the kind of optimizer that saved it."
         )
-    expected = parameter.expected
     # A momentum buffer may be left over from before momentum was turned off.
-    if unkept := sorted(stepped - {"step", "momentum_buffer", *expected}):
+    if unkept := sorted(stepped - {"step", "momentum_buffer", *names}):
         raise ValueError(
             f"the checkpoint has {unkept[0]} for {label}, which this optimizer does not keep. "
             "Load it into the kind of optimizer that saved it."
         )
-    state = {name: value for name, value in entry.items() if name != "master"}
+    keys = dict(parameter.slot_keys)
+    for key in expected.keys() & {"master", LOW_KEY}:
+        keys["master"] = key
+    state = {name: value for name, value in entry.items() if name not in (*keys, "master")} | kept
     if stepped:
         state["step"] = parameter.new_step(entry["step"])
-    for name in expected.keys() & entry.keys():
-        saved = entry[name]
-        shape = expected[name].shape
+    values = {}
+    for name in keys.keys() & entry.keys():
+        saved, wanted = entry[name], expected[keys[name]]
         if not isinstance(saved, Tensor) or not saved.is_floating_point() or saved.layout != torch.strided:
             raise ValueError(f"the checkpoint's {name} for {label} is not a dense floating-point tensor")
-        if saved.shape != shape:
-            raise ValueError(
-                f"the checkpoint's {name} for {label} has shape {tuple(saved.shape)}, but must have {tuple(shape)}. "
-                "Check that the model and the order of its parameters are those that were saved."
-            )
-        if sharding.placement_of(saved) != expected[name].placement:
-            # Redistributing it here would need every rank to load at once, or else hang.
-            raise ValueError(
-                f"the checkpoint's {name} for {label} is not distributed as the parameter is. "
-                "Save and load it with torch.distributed.checkpoint, which reshards."
-            )
+        parameter.check_saved(name, saved, wanted.shape, wanted.placement)
         # Distributed checkpointing loads into the live tensors, which need no second copy.
-        values, device = sharding.local(saved), sharding.local(parameter.tensor).device
-        fits = values.dtype == expected[name].dtype and values.device == device
-        if fits and _same_memory(values, sharding.local(live.get(name))):
+        shard, device = sharding.local(saved), sharding.local(parameter.tensor).device
+        if (shard.dtype, shard.device) == (wanted.dtype, device) and _same_memory(
+            shard, sharding.local(live.get(name))
+        ):
             state[name] = saved
         else:
-            state[name] = parameter.new_state(name)
-            sharding.local(state[name]).copy_(values.detach())
-    return state
+            values[name] = saved
+    if "master" in values:
+        state |= conversion.new_master(parameter, values.pop("master"), rounding)
+    if "master" in state:
+        state[masters.CHECKPOINT_KEY] = rounding
+    return state | conversion.new_slots(parameter, values)
 
 
 def _same_memory(saved: Tensor, live: Any) -> bool:
@@ -194,5 +225,5 @@ def _same_memory(saved: Tensor, live: Any) -> bool:
 def count_unnumbered(entries: list[dict[str, Any]]) -> None:
     """For rules that others save without a step count: state that exists has seen at least one step."""
     for entry in entries:
-        if entry.keys() & _STEPPED_KEYS:
+        if (entry.keys() | encoding.coded_slots(entry).keys()) & _STEPPED_KEYS:
             entry.setdefault("step", 1)

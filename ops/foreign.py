@@ -25,7 +25,7 @@ def refuse_other_kinds(
     entries: Sequence[Mapping[str, Any]],
 ) -> None:
     """Raises unless the live group is of the saved group's kind, as a user's own Adamax is."""
-    saved_names = {name for entry in entries for name in entry}
+    saved_names = {str(key).partition(":")[0] for entry in entries for key in entry}
     found = []
     for kind, (state_keys, group_keys) in _MARKS.items():
         if saved_names and state_keys <= saved_names and group_keys <= saved.keys():

@@ -15,9 +15,10 @@ from torch.optim.optimizer import ParamsT
 from .. import torch_private
 from ..op_builder import OptimizerBuilder
 from ..rules import TracedRule
+from ..rules.formats import LOW_KEY
 from ..rules.graph import Node
 from ..rules.program import Program
-from . import checkpoint, keywords, masters, options, scaling
+from . import checkpoint, conversion, full_precision, keywords, masters, options, scaling
 from .compat import zero
 from .groups import Group, GroupReader, Layout
 from .options import SharedOptions
@@ -29,7 +30,7 @@ from .runtime.drivers.base import Launch
 from .runtime.drivers.foreach.traced import first_value
 from .runtime.guard import GradientGuard
 from .runtime.library import Library, Wanted
-from .runtime.operands import FORMAT_OF, Member, Operands, check_dtype, check_tensor, is_dense
+from .runtime.operands import FORMAT_OF, Member, Operands, check_dtype
 from .runtime.plan import Planner
 from .runtime.rows import Rows
 from .runtime.settings import Settings, learning_rate, number
@@ -47,7 +48,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     Keyword Args:
         maximize: ascend instead of descend.
         master_weights: keep an fp32 master of each 16-bit parameter.
-        state_dtype: dtype of the moments. By default the parameter's, but fp32 for fp16 and with masters.
+        master_bits: 24 or 32. As master_weights, but a bf16 parameter keeps only its master's low bits.
+        state_dtype: of the moments, or "int8". By default the parameter's, but fp32 for fp16 and with masters.
+        min_8bit_size: with "int8", a tensor of fewer elements keeps fp32 state.
         stochastic_rounding: round whatever is stored in 16 bits without bias.
         seed: of the rounding noise.
         grad_multiplier: multiplies each gradient as it is read.
@@ -189,18 +192,19 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def init_from_master(self) -> None:
         """Rewrites the parameters from their masters, with the very bits that the last step stored."""
-        if not any(options.read_storage(group).master_weights for group in self.param_groups):
-            raise ValueError("there are no masters to start from. Construct the optimizer with master_weights=True.")
-        restorable = []
-        for parameter in self._parameters(self.param_groups):
-            state = self.state.get(parameter.tensor, {})
-            if "master" in state and "master" in parameter.expected:
-                check_tensor(parameter.label, sharding.local(parameter.tensor))
-                self._complete_state(parameter, state)
-                restorable.append((parameter, parameter.checked_state(state)["master"]))
-        for parameter, master in restorable:
-            current = masters.rounding_of(self.param_groups[parameter.group])
-            masters.rewrite(sharding.local(parameter.tensor), master, self._roundings.get(parameter.tensor, current))
+        full_precision.init_from_master(self)
+
+    def full_state(self, param: Tensor) -> dict[str, Tensor]:
+        """Copies of the parameter's slots and of its "master", as fp32 tensors of its shape, whatever their formats."""
+        return full_precision.full_state(self, param)
+
+    def master_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
+        """The model's state dict in fp32 on the CPU, with masters for weights. Under FSDP2 every rank must call it."""
+        return full_precision.master_state_dict(self, model)
+
+    def load_masters(self, model: torch.nn.Module, state_dict: Mapping[str, Any]) -> None:
+        """Loads an fp32 state dict into the model, and the bits that its 16-bit weights drop into their masters."""
+        full_precision.load_masters(self, model, state_dict)
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's, with values such as numpy's converted so that torch.load(weights_only=True) opens it."""
@@ -208,7 +212,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @torch_private.disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Reads our checkpoints and those of torch, DeepSpeed, apex and ONNX Runtime; all or nothing."""
+        """Reads our checkpoints and those of the libraries in docs/checkpoints.md; all or nothing."""
         checkpoint.load(self, state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -247,14 +251,19 @@ class FusedOptimizer(torch.optim.Optimizer):
         slot = rule.slots[parameter.program.slots[parameter.layout.state_names.index(name)].name]
         if not callable(slot.init):
             return slot.init
-        master = self.state[parameter.tensor].get("master")
+        master = conversion.master_values(
+            parameter, self.state[parameter.tensor], self._rounding_of(parameter.tensor, group)
+        )
         weights = (parameter.tensor if master is None else master).detach()
         weights = weights.to(torch.promote_types(weights.dtype, torch.float32))
         value = slot.first_value(weights, self._keywords(rule, group) | {"lr": float(group["lr"])})
         return first_value(value, weights) if isinstance(value, Node) else value
 
     def _complete_state(self, parameter: Parameter, state: dict[str, Any]) -> None:
-        parameter.complete(state, functools.partial(self._first_value, parameter))
+        if LOW_KEY in state and "master" in parameter.expected:
+            self._roundings[parameter.tensor] = masters.AS_SPLIT
+        rounding = self._rounding_of(parameter.tensor, self.param_groups[parameter.group]) if state else masters.NEAREST
+        conversion.complete(parameter, state, functools.partial(self._first_value, parameter), rounding)
 
     def _check_rows(self, parameter: Parameter, ids: Tensor, rows: Rows) -> None:
         """Sees the rows that a sparse gradient names, before any weight changes."""
@@ -303,6 +312,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         if group.get("differentiable"):
             raise ValueError("autograd cannot see into a fused step. For differentiable=True, use torch.optim.")
         multiplier, storage = options.read_grad_multiplier(group), options.read_storage(group)
+        if self._TAKES_SPARSE and storage.state_dtype == torch.int8:
+            raise ValueError(
+                f"{type(self).__name__} updates single rows, and cannot keep 8-bit state in blocks. "
+                "Use state_dtype='bfloat16' with stochastic_rounding=True, or RowWiseSparseAdam."
+            )
         names, exempt = tuple(self.state_names(group)), self._exempt_from_decay(group)
         programs, numbers = [], {}
         for row_state in dict.fromkeys([False, self._has_row_state(group)]):
@@ -339,7 +353,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             grad_dtype: Any = getattr(parameter.tensor, "grad_dtype", None) if parameter.tensor.is_leaf else None
             rows = self._TAKES_SPARSE and param.dim() > 1
             variant = parameter.variant(grad_dtype if grad_dtype in FORMAT_OF else param.dtype, rows)
-            addressable = param.is_contiguous() if variant.rows else is_dense(param)
+            addressable = parameter.is_addressable(variant)
             wanted[(param.device, parameter.program, variant), addressable] = None
         library.require(each for each, _ in wanted)
         return {library.serving(each) if addressable else "foreach" for each, addressable in wanted}
@@ -374,6 +388,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             return operands
 
         return Request(params, grads, states, layouts, [len(group["params"]) for group in groups], check, last_checks)
+
+    def _rounding_of(self, param: Tensor, group: Group) -> int:
+        return self._roundings[param] if param in self._roundings else masters.rounding_of(group)
 
     def _round_as_the_group_does(self, parameter: Parameter, operands: Operands) -> None:
         rounding = masters.rounding_of(self.param_groups[parameter.group])

@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypedDict
 
 import torch
+from torch import Tensor
 
+from ..rules.formats import Precision
 from .runtime.operands import FORMAT_OF, HALF_DTYPES
 from .runtime.settings import number, switch
 from .values import is_immutable
@@ -16,7 +18,9 @@ from .values import is_immutable
 class GroupOptions(TypedDict, total=False):
     maximize: bool
     master_weights: bool
+    master_bits: int | None
     state_dtype: torch.dtype | str | None
+    min_8bit_size: int
     stochastic_rounding: bool
     seed: int
     grad_multiplier: float
@@ -29,13 +33,17 @@ class SharedOptions(GroupOptions, total=False):
 # These stay out of groups until they are used, so that default checkpoints have exactly torch's keys.
 _UNUSED = {
     "master_weights": False,
+    "master_bits": None,
     "state_dtype": None,
+    "min_8bit_size": 4096,
     "stochastic_rounding": False,
     "seed": 0,
     "grad_multiplier": 1.0,
 }
 
-_DTYPE_NAMED = {name: dtype for dtype, name in FORMAT_OF.items()} | {
+_NAME_OF = FORMAT_OF | {torch.int8: "int8"}
+_DTYPE_NAMED = {name: dtype for dtype, name in _NAME_OF.items()} | {
+    **dict.fromkeys(("i8", "8bit", "8-bit"), torch.int8),
     "bf16": torch.bfloat16,
     **dict.fromkeys(("fp16", "f16", "half"), torch.float16),
     **dict.fromkeys(("fp32", "f32", "float"), torch.float32),
@@ -48,19 +56,29 @@ class Storage(NamedTuple):
     """How a group's parameters and state are kept."""
 
     master_weights: bool
+    master_bits: int
+    """0 for a plain master."""
     state_dtype: torch.dtype | None
+    min_8bit_size: int
     fp32_states: bool
     stochastic_rounding: bool
     seed: int
 
-    def has_master(self, param_dtype: torch.dtype) -> bool:
-        return self.master_weights and param_dtype in HALF_DTYPES
+    @property
+    def is_compact(self) -> bool:
+        return self.master_bits > 0 or self.state_dtype == torch.int8
 
-    def state_dtype_for(self, param_dtype: torch.dtype) -> torch.dtype:
-        if self.state_dtype is not None:
-            return self.state_dtype
-        widened = param_dtype == torch.float16 or self.master_weights or self.fp32_states
-        return torch.float32 if widened and param_dtype in HALF_DTYPES else param_dtype
+    def precision(self, param: Tensor, grad_dtype: torch.dtype) -> Precision:
+        dtype, state = param.dtype, self.state_dtype
+        if state == torch.int8 and (param.numel() < max(1, self.min_8bit_size) or param.dim() == 0):
+            state = torch.promote_types(dtype, torch.float32)
+        elif state is None:
+            widened = dtype == torch.float16 or self.master_weights or self.fp32_states
+            state = torch.float32 if widened and dtype in HALF_DTYPES else dtype
+        master, bits = self.master_weights and dtype in HALF_DTYPES, self.master_bits * (dtype == torch.bfloat16)
+        return Precision(
+            FORMAT_OF[dtype], FORMAT_OF[grad_dtype], _NAME_OF[state], master, self.stochastic_rounding, bits
+        )
 
 
 def group_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -81,7 +99,7 @@ def normalize(group: dict[str, Any]) -> None:
     """Leaves only what every kind of checkpoint can hold."""
     dtype = _state_dtype(group)
     if dtype is not None:
-        group["state_dtype"] = FORMAT_OF[dtype]
+        group["state_dtype"] = _NAME_OF[dtype]
     if group.get("stochastic_rounding"):
         group.setdefault("seed", 0)
 
@@ -103,14 +121,23 @@ def read_max_grad_norm(value: Any) -> float | None:
 
 
 def read_storage(group: Mapping[str, Any]) -> Storage:
-    seed = group.get("seed", 0)
-    if isinstance(seed, bool) or not hasattr(seed, "__index__"):
-        raise TypeError(f"seed must be an integer, but got {seed!r}")
+    seed, least = (_integer(name, group.get(name, _UNUSED[name])) for name in ("seed", "min_8bit_size"))
+    bits = 0 if group.get("master_bits") is None else _integer("master_bits", group["master_bits"])
+    if group.get("master_bits") is not None and bits not in (24, 32):
+        raise ValueError(f"master_bits must be 24, 32 or None, but got {group['master_bits']!r}")
+    if least < 0:
+        raise ValueError(f"min_8bit_size is a number of elements and cannot be negative, but got {least}")
     master, fp32_states, stochastic = (
         switch(name, group.get(name, False))
         for name in ("master_weights", "fp32_optimizer_states", "stochastic_rounding")
     )
-    return Storage(master, _state_dtype(group), fp32_states, stochastic, int(seed))
+    return Storage(master or bits > 0, bits, _state_dtype(group), least, fp32_states, stochastic, seed)
+
+
+def _integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, but got {value!r}")
+    return int(value)
 
 
 def read_grad_multiplier(group: Mapping[str, Any]) -> float:
@@ -125,4 +152,4 @@ def _state_dtype(group: Mapping[str, Any]) -> torch.dtype | None:
     name = str.__str__(value) if isinstance(value, str) else str(value)
     if (dtype := _DTYPE_NAMED.get(name.lower().removeprefix("torch."))) is not None:
         return dtype
-    raise ValueError(f"state_dtype must be None or one of {', '.join(map(str, FORMAT_OF))}, but got {value!r}")
+    raise ValueError(f"state_dtype must be None or one of {', '.join(map(str, _NAME_OF))}, but got {value!r}")

@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..op_builder import FusedSGDBuilder
+from ..rules.formats import LOW_KEY
 from .checkpoint import count_unnumbered
+from .encoding import coded_slots
 from .groups import Group
 from .optimizer import FusedOptimizer
 from .options import SharedOptions
@@ -63,12 +65,12 @@ class FusedSGD(FusedOptimizer):
         }
 
     def _complete_state(self, parameter: Parameter, state: dict[str, Any]) -> None:
-        if parameter.layout.state_names and state.get("momentum_buffer") is None:
+        if parameter.layout.state_names and state.get("momentum_buffer") is None and not coded_slots(state):
             state.pop("step", None)  # momentum was turned on late, and its buffer starts undamped at step 1
         super()._complete_state(parameter, state)
 
     def _translate_checkpoint(self, live: Group, saved: Group, entries: list[dict[str, Any]]) -> None:
         for entry in entries:
-            if saved.get("momentum") and entry.keys() - {"master"} == {"step"}:
+            if saved.get("momentum") and entry.keys() - {"master", LOW_KEY} == {"step"}:
                 del entry["step"]
         count_unnumbered(entries)

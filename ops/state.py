@@ -1,7 +1,7 @@
-"""One parameter's state: what it should hold, how it is created, and its operands for a step."""
+"""One parameter's state: what it should hold, and its operands for a step."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -11,18 +11,19 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
-from ..rules.formats import Precision, Variant, choose_variant
+from ..rules import blocks
+from ..rules.formats import Plain, Variant, choose_variant
 from ..rules.noise import key_of
 from ..rules.program import Program
 from .groups import Group, Layout
 from .runtime import sharding
-from .runtime.capture import require_warm_up
-from .runtime.operands import FORMAT_OF, Operands, check_dtype, check_tensor, make_operands
+from .runtime.operands import Operands, check_dtype, check_tensor, is_dense, make_operands
 from .runtime.rows import Rows, matrices_of, split_sparse, table_of
 from .runtime.settings import number
 
 _STEP_LIMIT = 2**32 - 128
 """The kernels count in 32 bits, and from here on fp32 rounds to 2^32."""
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class StateTensor(NamedTuple):
@@ -33,6 +34,7 @@ class StateTensor(NamedTuple):
     local_shape: tuple[int, ...]
     placement: Any
     per: str
+    """As a slot's, or "block" for headers."""
 
 
 @dataclass(frozen=True)
@@ -58,25 +60,50 @@ class Parameter:
         return self.layout.programs[self.tensor.dim() > 1]
 
     def variant(self, grad_dtype: torch.dtype, rows: bool = False) -> Variant:
-        storage, dtype = self.layout.storage, self.tensor.dtype
-        param, grad, state = (FORMAT_OF[each] for each in (dtype, grad_dtype, storage.state_dtype_for(dtype)))
-        precision = Precision(param, grad, state, storage.has_master(dtype), storage.stochastic_rounding)
-        return choose_variant(self.program, precision, rows)
+        return choose_variant(self.program, self.layout.storage.precision(self.tensor, grad_dtype), rows)
+
+    @cached_property
+    def slot_keys(self) -> dict[str, str]:
+        """By a slot's name, the key of its values or of its codes."""
+        check_dtype(self.label, self.tensor)
+        names, formats = self.layout.state_names, self.variant(self.tensor.dtype).slots
+        return {
+            name: name if isinstance(form, Plain) else blocks.codes_key(names, at, form)
+            for at, (name, form) in enumerate(zip(names, formats, strict=True))
+        }
+
+    @cached_property
+    def codes_format(self) -> torch.memory_format:
+        """Blocks follow the memory of the codes. It is the parameter's own order, if a checkpoint can name that."""
+        param, order = self.tensor, CHANNELS_LAST.get(self.tensor.dim())
+        if order is None or sharding.is_dtensor(param) or self.program.walks_rows:
+            return torch.contiguous_format
+        return order if param.is_contiguous(memory_format=order) else torch.contiguous_format
+
+    def is_addressable(self, variant: Variant) -> bool:
+        """Whether a kernel can walk it, if its gradient is laid out as it is."""
+        param = sharding.local(self.tensor)
+        if variant.blocked:
+            whole_blocks = not variant.rows or matrices_of(param.shape).width % blocks.BLOCK == 0
+            return bool(param.is_contiguous(memory_format=self.codes_format)) and whole_blocks
+        return bool(param.is_contiguous()) if variant.rows else is_dense(param)
 
     @cached_property
     def expected(self) -> dict[str, StateTensor]:
         """Each state tensor but the step count."""
-        check_dtype(self.label, self.tensor)
+        keys = self.slot_keys.values()
         variant, whole, local = self.variant(self.tensor.dtype), self.tensor.shape, sharding.local(self.tensor).shape
-        slots = zip(self.layout.state_names, self.program.slots, variant.slots, strict=True)
+        slots = zip(keys, self.program.slots, variant.slots, strict=True)
         tensors = [(name, slot.per, form.dtype) for name, slot, form in slots]
-        tensors += [(name, "element", dtype) for name, dtype in variant.weights.STATE.items()]
+        tensors += [(name, "element", dtype) for name, dtype in variant.weights.state.items()]
+        count = (-(-local.numel() // blocks.BLOCK),)
+        headers = (blocks.headers_key(self.layout.state_names[at]) for at in variant.blocked)
         return {
             name: StateTensor(
                 getattr(torch, dtype), self._shape(per, whole), self._shape(per, local), self._placement(per), per
             )
             for name, per, dtype in tensors
-        }
+        } | dict.fromkeys(headers, StateTensor(torch.int32, count, count, None, "block"))
 
     def _shape(self, per: str, shape: tuple[int, ...]) -> tuple[int, ...]:
         """What a mean is taken over stays as a dimension of 1, as in torch's Adafactor."""
@@ -100,7 +127,8 @@ class Parameter:
         """Not filled yet. It is placed as the parameter is, so that a DTensor's state is a DTensor."""
         param, expected = self.tensor.detach(), self.expected[name]
         if expected.per == "element":
-            return torch.empty_like(param, dtype=expected.dtype)
+            order = self.codes_format if expected.dtype == torch.uint8 else torch.preserve_format
+            return torch.empty_like(param, dtype=expected.dtype, memory_format=order)
         if self.program.walks_rows:
             self._rows()
         shard = sharding.local(param).new_empty(expected.local_shape, dtype=expected.dtype)
@@ -115,30 +143,20 @@ class Parameter:
             )
         return torch.full((), value, dtype=torch.float32, device=sharding.local(self.tensor).device)
 
-    def complete(self, state: dict[str, Any], first_value: Callable[[str], Any]) -> None:
-        """Creates what is missing, and moves a step count that is a number or elsewhere to the device.
+    def check_saved(self, key: str, saved: Tensor, shape: tuple[int, ...], placement: Any) -> None:
+        if saved.shape != shape:
+            raise ValueError(
+                f"the checkpoint's {key} for {self.label} has shape {tuple(saved.shape)}, but must have "
+                f"{tuple(shape)}. Check that the model and the order of its parameters are those that were saved."
+            )
+        if sharding.placement_of(saved) != placement:
+            # Redistributing it here would need every rank to load at once, or else hang.
+            raise ValueError(
+                f"the checkpoint's {key} for {self.label} is not distributed as the parameter is. "
+                "Save and load it with torch.distributed.checkpoint, which reshards."
+            )
 
-        `first_value` gives a slot's, as a number or a tensor.
-        """
-        step = state.get("step")
-        missing = [name for name in self.expected if state.get(name) is None]
-        if not missing and self._is_step(step):
-            return
-        require_warm_up(f"{self.label} has no optimizer state yet")
-        created = {}
-        with torch.inference_mode(False):
-            if not self._is_step(step):
-                created["step"] = self.new_step(0 if step is None else step)
-            for name in missing:
-                value = self.tensor if name == "master" else first_value(name)
-                tensor = created[name] = self.new_state(name)
-                if not isinstance(value, Tensor):
-                    tensor.fill_(value)
-                else:
-                    tensor.copy_(value.detach() if sharding.is_dtensor(tensor) else sharding.whole(value.detach()))
-        state |= created
-
-    def _is_step(self, step: Any) -> bool:
+    def is_step(self, step: Any) -> bool:
         device = sharding.local(self.tensor).device
         return type(step) is Tensor and step.dtype == torch.float32 and step.dim() == 0 and step.device == device
 
@@ -182,6 +200,10 @@ class Parameter:
                 raise ValueError(f"{name} of {label} is not distributed as the parameter is. Redistribute it.")
             tensors[name] = sharding.local(state[name])
             check_tensor(f"{name} of {label}", tensors[name], expected.local_shape, device, expected.dtype)
+        codes = [tensors[key] for name, key in self.slot_keys.items() if key != name]
+        headers = [tensors[name] for name, expected in self.expected.items() if expected.per == "block"]
+        if codes and not (all(map(Tensor.is_contiguous, headers)) and is_one_order(codes)):
+            raise ValueError(f"the 8-bit state of {label} is no longer laid out as it was made. Load it anew.")
         check_tensor(f"step of {label}", state["step"], (), device, torch.float32)
         return tensors | {"step": state["step"]}
 
@@ -202,6 +224,11 @@ class Parameter:
             whole_shape=self.tensor.shape,
             keys=(key_of(seed, self.position, split.shard), key_of(seed)) if variant.is_stochastic else (0, 0),
         )
+
+
+def is_one_order(codes: Sequence[Tensor]) -> bool:
+    orders = (torch.contiguous_format, CHANNELS_LAST.get(codes[0].dim(), torch.contiguous_format))
+    return any(all(each.is_contiguous(memory_format=order) for each in codes) for order in orders)
 
 
 class Parameters:

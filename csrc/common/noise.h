@@ -15,10 +15,11 @@ template <class Word> static inline Word keyed_hash(Word x, u32 first_key, u32 s
 struct NoiseKeys {
     u32 first, second;  // of this tensor at this step
     u32 master;         // of the seed alone
+    u32 turn;           // of this tensor, plus the step
 };
 
 static inline NoiseKeys noise_keys(u32 tensor_key, u32 master_key, u32 step) {
-    return {keyed_hash(step, 0u, tensor_key), keyed_hash(tensor_key, 1u, step), master_key};
+    return {keyed_hash(step, 0u, tensor_key), keyed_hash(tensor_key, 1u, step), master_key, tensor_key + step};
 }
 
 // An element's parameter is field 0, and its state field 1 + slot.
@@ -32,6 +33,14 @@ struct ElementNoise {
 static inline Bits draw(ElementNoise of) {
     Bits word = keyed_hash(of.index, of.keys.first + (of.field >> 1) * 0x9e3779b9u, of.keys.second);
     return (of.field & 1u) ? word >> 16 : word & 0xffffu;
+}
+
+// 32 bits for the compact formats, at the cost of one addition. From step to step an element's noise moves by an
+// irrational part of its range, so that it covers the range more evenly than a hash would.
+static inline Bits draw_evenly(ElementNoise of) {
+    // The fractions of the roots of 2 and 3, of the golden ratio, and of the root of 7.
+    const u32 stride = of.field & 2u ? (of.field & 1u ? 0xa54ff53bu : 0x9e3779b9u) : (of.field & 1u ? 0xbb67ae85u : 0x6a09e667u);
+    return (of.index + of.keys.turn) * stride;
 }
 
 // Independent of step and position, so that a parameter stays a pure function of its master.

@@ -1,12 +1,14 @@
 // What every driver knows of a variant's formats, and keeps for each tensor.
 #pragma once
 #include "../formats/mastered.h"
+#include "../formats/split.h"
 #include "../formats/stochastic.h"
 
 template <int INDEX, class First, class... Others> struct Nth { typedef typename Nth<INDEX - 1, Others...>::Type Type; };
 template <class First, class... Others> struct Nth<0, First, Others...> { typedef First Type; };
 
 #define OPFORGE_AND_IS_EXACT(slot) &&sizeof(typename Slot<slot>::Stored) >= sizeof(Scalar)
+#define OPFORGE_OR_IS_BLOCKED(slot) || Slot<slot>::BLOCKED
 #define OPFORGE_PLUS_IS_STOCHASTIC(slot) +Slot<slot>::STOCHASTIC
 
 // One variant of a kernel: the Variant of opforge/rules/formats.py.
@@ -22,6 +24,7 @@ template <class W, class G, bool WalksRows, bool HasOutput, class... Slots> stru
     enum { MASTER = W::HAS_MASTER, ROWS = WalksRows, OUTPUT = HasOutput };
     // Whether the elements' state is stored without rounding, so that a later pass may read it back.
     enum { EXACT_STATE = 1 OPFORGE_EACH_ELEMENT_SLOT(OPFORGE_AND_IS_EXACT) };
+    enum { BLOCKED = false OPFORGE_EACH_ELEMENT_SLOT(OPFORGE_OR_IS_BLOCKED) };
     // For rules written in C++.
     enum { SLOTS = SLOT_COUNT, ROW_STATE = ROW_MEAN_COUNT > 0, FULL_SLOTS = SLOT_COUNT - ROW_STATE };
     enum { STOCHASTIC = +Param::STOCHASTIC OPFORGE_EACH_ELEMENT_SLOT(OPFORGE_PLUS_IS_STOCHASTIC) > 0 };

@@ -51,6 +51,21 @@ template <class Number> static inline Number minimum(Number a, Number b) {
     return OPFORGE_IS_NUMBER(a) ? smaller : a;
 }
 
+// Beside 8-bit state the last bits do not matter, and exact ones would keep a GPU from its memory's speed.
+template <class F, class Number> static inline Number quotient(Number a, Number b) {
+#ifdef OPFORGE_APPROXIMATES
+    if constexpr (F::BLOCKED && sizeof(Number) == 4) return quick_quotient(a, b);
+#endif
+    return a / b;
+}
+
+template <class F, class Number> static inline Number root(Number x) {
+#ifdef OPFORGE_APPROXIMATES
+    if constexpr (F::BLOCKED && sizeof(Number) == 4) return quick_root(x);
+#endif
+    return square_root(x);
+}
+
 OPFORGE_FUNCTION_OF_1(exponential, exp)
 OPFORGE_FUNCTION_OF_1(logarithm, log)
 OPFORGE_FUNCTION_OF_1(hyperbolic_tangent, tanh)

@@ -3,6 +3,7 @@
 // Equal row ids lie side by side once sorted, and one worker sums each such run in order. So that a row
 // named thousands of times does not hold up the rest, whole tiles inside a run are summed beforehand.
 #pragma once
+#include "pipeline.h"
 
 enum { TILE = 64 };
 

@@ -1,8 +1,8 @@
 // The launch table of the CPU and CUDA drivers, and their work that is done once a tensor.
 // ops/runtime/drivers/table.py writes these structures.
 #pragma once
-#include "pipeline.h"
 #include "rows.h"
+#include "slots.h"
 
 struct Tensor {
     void* param;
@@ -10,6 +10,7 @@ struct Tensor {
     void* output;
     float* step;  // null where the caller counts steps, in Job::step
     void* state[at_least_1(SLOT_COUNT)];
+    u32* headers[at_least_1(SLOT_COUNT)];  // of the slots that are kept in blocks
     i64 size;
     i64 first_chunk;
     double whole_size, whole_height, whole_width;
@@ -62,7 +63,7 @@ struct Job {
 };
 
 template <class F> static inline Prepared<F>& prepared_of(const Job& job, i64 tensor) {
-    enum { STRIDE = 16 + (COEFFICIENT_COUNT + 4) / 4 * 4 * sizeof(typename F::Scalar) };
+    enum { STRIDE = 32 + (COEFFICIENT_COUNT + 4) / 4 * 4 * sizeof(typename F::Scalar) };
     static_assert(sizeof(Prepared<F>) <= STRIDE, "the host leaves too little room for the coefficients");
     return *reinterpret_cast<Prepared<F>*>(job.prepared + tensor * STRIDE);
 }

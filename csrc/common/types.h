@@ -1,11 +1,14 @@
 // Names that every backend shares. Each backend's number.h adds, on top of these:
 //   Wide                      the scalar of hyperparameters and sums: double, or float on Metal
 //   Floats, Bits, Halves      one lane (GPU) or a SIMD vector (CPU) of float, u32 and u16
+//   Bytes                     likewise of u8, with widen_bytes, low_bytes and upper_halves to and from Bits
 //   Doubles                   likewise, where OPFORGE_HAS_DOUBLE is 1
 //   convert<To>, to_bits, from_bits, square_root, and widen, narrow and narrow_exact for each 16-bit type
+//   reciprocal, and where OPFORGE_APPROXIMATES also quick_quotient and quick_root, whose last bits may be off
 //   OPFORGE_FUNCTION_OF_1 and _2   which give a function of the C library a name of ours, for all these types
 #pragma once
 
+typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
 typedef long i64;

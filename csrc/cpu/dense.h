@@ -1,5 +1,6 @@
 // One chunk of a dense tensor.
 #pragma once
+#include "blocks.h"
 #include "sums.h"
 
 enum { STAGE = 16 * LANES };
@@ -42,6 +43,13 @@ template <class F, class Pass> struct DenseChunk {
 template <class F, class Pass> __attribute__((flatten)) static void update_dense(const Job& job, i64 chunk) {
     const DenseChunk<F, Pass> d(job, chunk);
     if (!d.c.active) return;
+    if constexpr (writes_blocks<F>(Pass::WRITES)) {
+        return update_blocks<F, Pass::WRITES>(d.c, d.t, d.begin, d.end, [&](i64 at, auto span) {
+            const auto v = d.template compute<false>(at, span);
+            d.store_results(v, at, span);
+            return v;
+        });
+    }
     i64 at = d.begin;
     // Rounding to 16 bits waits on the rule's root and quotient. In a loop of its own, it does not clog
     // the processor's scheduler meanwhile. AVX-512 has few enough instructions without this.

@@ -12,6 +12,9 @@ static inline Halves narrow(F16, Floats value) { OPFORGE_INSTRUCTION("vcvtps2ph 
 
 #if defined(OPFORGE_ISA_AVX512)
 
+typedef u8 Bytes __attribute__((vector_size(16)));
+static inline Bytes low_bytes(Bits bits) { OPFORGE_INSTRUCTION("vpmovdb", Bytes, bits); }
+
 // Each is one permutation of 16-bit words.
 static inline Bits as_upper_halves(Halves raw) {
     const Bits sources = Bits{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} << 16;
@@ -40,4 +43,15 @@ static inline Halves upper_halves(Bits bits) {
     return result;
 }
 
+typedef double Bytes;  // eight of them: of that size, only this type is at home in a vector register
+
+static inline Bytes low_bytes(Bits bits) {
+    const Bits sources = {0x0c080400, 0, 0, 0, 0x0c080400, 0, 0, 0}, words = {0, 4};
+    Bytes result;
+    __asm__("vpshufb %2, %1, %t0\n\tvpermd %t0, %3, %t0" : "=&x"(result) : "x"(bits), "x"(sources), "x"(words));
+    return result;
+}
+
 #endif
+
+static inline Bits widen_bytes(Bytes raw) { OPFORGE_INSTRUCTION("vpmovzxbd", Bits, raw); }

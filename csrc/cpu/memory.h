@@ -79,6 +79,15 @@ template <class F, class S, class Span> static inline typename F::Number load_nu
     return S::template decode<typename F::Number>(load<S>(base, at, span));
 }
 
+template <class F, class Span> struct SlotSource {
+    const Tensor& t;
+    i64 at;
+    Span span;
+
+    template <int SLOT> auto raw() const { return load<SlotOf<F, SLOT>>(t.state[SLOT], at, span); }
+    template <int SLOT> u32 header() const { return t.headers[SLOT][u64(at) / BLOCK]; }
+};
+
 // The weights and the elements' state.
 template <class F, int READS, class Span>
 static inline void read(Values<typename F::Number>& v, const Prepared<F>& c, const Tensor& t, i64 at, Span span) {
@@ -88,10 +97,11 @@ static inline void read(Values<typename F::Number>& v, const Prepared<F>& c, con
         v.param = F::Weights::decode(raw, c.keys);
     }
     OPFORGE_ELEMENT_SLOTS(if constexpr (has(READS, STATE << SLOT)) {
-        v.state[SLOT] = load_number<F, SlotOf<F, SLOT>>(t.state[SLOT], at, span);
+        v.state[SLOT] = slot_in<F, SLOT>(SlotSource<F, Span>{t, at, span});
     });
 }
 
+// The same, but for slots in blocks, which blocks.h stores.
 template <class F, int WRITES, class Span>
 static inline void write(const Values<typename F::Number>& v, const Prepared<F>& c, const Tensor& t, i64 at, Span span) {
     const Bits index = indices_from(at);
@@ -100,7 +110,7 @@ static inline void write(const Values<typename F::Number>& v, const Prepared<F>&
         store<typename F::Param>(t.param, at, raw.param, span);
         if constexpr (F::MASTER != 0) store<typename F::Master>(t.master, at, raw.master, span);
     }
-    OPFORGE_ELEMENT_SLOTS(if constexpr (has(WRITES, STATE << SLOT)) {
+    OPFORGE_ELEMENT_SLOTS(if constexpr (has(WRITES, STATE << SLOT) && !SlotOf<F, SLOT>::BLOCKED) {
         typedef SlotOf<F, SLOT> S;
         store<S>(t.state[SLOT], at, S::encode(v.state[SLOT], ElementNoise{c.keys, index, 1 + SLOT}), span);
     });

@@ -1,10 +1,11 @@
 // The CPU's numbers: SIMD vectors in the vector extension of GCC and clang. Only square roots and
-// 16-bit conversions need anything of a particular instruction set.
+// changes of width need anything of a particular instruction set.
 #pragma once
 #include "../common/types.h"
 
 #define OPFORGE_HAS_DOUBLE 1
 #define OPFORGE_GLOBAL
+#define OPFORGE_LOCAL
 #define OPFORGE_UNROLL _Pragma("GCC unroll 8")
 
 #if defined(OPFORGE_ISA_AVX512)
@@ -25,6 +26,7 @@ template <class To, class From> static inline To convert(From value) { return __
 static inline Bits to_bits(Floats value) { return (Bits)value; }
 static inline Floats from_bits(Bits bits) { return (Floats)bits; }
 
+static inline Floats reciprocal(Floats value) { return 1.0f / value; }
 static inline double square_root(double value) { return __builtin_sqrt(value); }
 
 static inline Doubles square_root(Doubles value) {
@@ -34,10 +36,15 @@ static inline Doubles square_root(Doubles value) {
 
 #if defined(OPFORGE_ISA_AVX512) || defined(OPFORGE_ISA_AVX2)
 #include "isa_x86.h"
-#elif defined(OPFORGE_ISA_NEON)
+#else
+typedef u8 Bytes __attribute__((vector_size(LANES)));
+static inline Bits widen_bytes(Bytes raw) { return convert<Bits>(raw); }
+static inline Bytes low_bytes(Bits bits) { return convert<Bytes>(bits); }
+#if defined(OPFORGE_ISA_NEON)
 #include "isa_neon.h"
 #else
 #include "isa_baseline.h"
+#endif
 #endif
 
 #include "../common/bfloat.h"

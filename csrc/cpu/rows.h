@@ -1,5 +1,6 @@
 // One chunk of a tensor's positions (common/rows.h), a row at a time.
 #pragma once
+#include "blocks.h"
 #include "sums.h"
 
 template <class F> struct RowChunk {
@@ -46,8 +47,9 @@ template <class F> struct RowChunk {
     template <class Pass, bool AGAIN, class Use>
     void each_vector_of(const Prepared<F>& c, const Row& row, const Vector& of_row, Use use) const {
         constexpr int READS = int(Pass::READS) | (AGAIN ? int(Pass::WRITES) : 0), WRITES = AGAIN ? 0 : int(Pass::WRITES);
-        each_vector<AGAIN>(0, shape.width, [&](i64 column, auto span) {
-            const i64 at = row.index * shape.width + column, in_matrix = row.matrix * shape.width + column;
+        const i64 first = row.index * shape.width;
+        auto run = [&](i64 at, auto span) {
+            const i64 column = at - first, in_matrix = row.matrix * shape.width + column;
             Vector v = of_row;
             read<F, READS>(v, c, tensor, at, span);
             if constexpr (has(READS, GRAD)) v.grad = summed_grad(row.run, column, span) * c.grad_factor;
@@ -59,7 +61,14 @@ template <class F> struct RowChunk {
             write<F, WRITES>(v, c, tensor, at, span);
             OPFORGE_COLUMN_SLOTS(if (has(WRITES, STATE << SLOT)) store<Sums>(tensor.state[SLOT], in_matrix, v.state[SLOT], span));
             use(v, column, span);
-        });
+            return v;
+        };
+        // The host sends only tensors whose rows are whole blocks.
+        if constexpr (writes_blocks<F>(WRITES)) {
+            update_blocks<F, WRITES>(c, tensor, first, first + shape.width, run);
+        } else {
+            each_vector<AGAIN>(first, first + shape.width, run);
+        }
     }
 
     // What all of a row's elements share: its state and its means.

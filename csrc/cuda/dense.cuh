@@ -1,5 +1,6 @@
 // One chunk of a dense tensor, by one block.
 #pragma once
+#include "blocks.cuh"
 #include "sums.cuh"
 
 // Neighbouring threads must touch neighbouring bytes, so the widest operand sets the pack's length.
@@ -12,11 +13,26 @@ template <class F> constexpr int widest_operand() {
     return widest;
 }
 
+// Runs the pass on a pack's elements, and calls use(values, lane) for each.
+template <class F, class Pass, bool AGAIN, int LENGTH, class Use>
+static inline void run_pack(const Prepared<F>& c, Packs<F, LENGTH>& packs, i64 at, Use use) {
+    typedef typename F::Scalar Scalar;
+    constexpr int READS = int(Pass::READS) | (AGAIN ? int(Pass::WRITES) : 0), WRITES = AGAIN ? 0 : int(Pass::WRITES);
+    OPFORGE_UNROLL
+    for (int lane = 0; lane < LENGTH; ++lane) {
+        Values<Scalar> v = {};
+        packs.template decode<READS>(v, c, lane);
+        if (has(READS, GRAD)) v.grad = F::Grad::template decode<Scalar>(packs.grad[lane]) * c.grad_factor;
+        v = Pass::run(c.rule, v, AGAIN);
+        use(v, lane);
+        packs.template encode<WRITES>(v, c, lane, u32(at) + lane);
+    }
+}
+
 // Runs the pass on this thread's share of the chunk, and calls use(values) for each element. Unaligned tensors
 // and tails go one element at a time, in the same order, so that sums do not depend on addresses.
 template <class F, class Pass, bool AGAIN, class Use>
 static inline void each_element(const Prepared<F>& c, const Tensor& t, const void* grad, i64 chunk, Use use) {
-    typedef typename F::Scalar Scalar;
     constexpr int READS = int(Pass::READS) | (AGAIN ? int(Pass::WRITES) : 0), WRITES = AGAIN ? 0 : int(Pass::WRITES);
     constexpr int LENGTH = 16 / widest_operand<F>(), PACKS = OPFORGE_CHUNK / THREADS / LENGTH, STRIDE = THREADS * LENGTH;
     const i64 first = (chunk - t.first_chunk) * OPFORGE_CHUNK + threadIdx.x * LENGTH;
@@ -27,15 +43,7 @@ static inline void each_element(const Prepared<F>& c, const Tensor& t, const voi
         packs.template load<READS>(t, at);
     };
     auto run = [&](auto& packs, i64 at) {
-        OPFORGE_UNROLL
-        for (int lane = 0; lane < packs.LENGTH; ++lane) {
-            Values<Scalar> v = {};
-            packs.template decode<READS>(v, c, lane);
-            if (has(READS, GRAD)) v.grad = F::Grad::template decode<Scalar>(packs.grad[lane]) * c.grad_factor;
-            v = Pass::run(c.rule, v, AGAIN);
-            use(v);
-            packs.template encode<WRITES>(v, c, lane, u32(at) + lane);
-        }
+        run_pack<F, Pass, AGAIN>(c, packs, at, [&](const auto& v, int) { use(v); });
         packs.template store<WRITES>(t, at);
         if (F::OUTPUT && has(WRITES, PARAM)) packs.output.store(t.output, at);
     };
@@ -61,12 +69,48 @@ static inline void each_element(const Prepared<F>& c, const Tensor& t, const voi
     }
 }
 
+// Here a thread cannot finish alone, so tails and unaligned tensors differ only in how they are loaded and stored.
+template <class F, class Pass>
+static inline void update_blocks(const Prepared<F>& c, const Tensor& t, const void* grad, i64 chunk) {
+    constexpr int LENGTH = 16 / widest_operand<F>(), PACKS = OPFORGE_CHUNK / THREADS / LENGTH;
+    typedef BlockTeam<F, LENGTH, PACKS> Team;
+    const i64 start = (chunk - t.first_chunk) * OPFORGE_CHUNK;
+    const bool whole = start + OPFORGE_CHUNK <= t.size && Packs<F, LENGTH>::fit(t, grad);
+    Team team(start + threadIdx.x / Team::SIZE * BLOCK + threadIdx.x % Team::SIZE * LENGTH);
+    Packs<F, LENGTH> packs[PACKS];
+
+    auto each_pack = [&](auto move) {
+        OPFORGE_UNROLL
+        for (int pack = 0; pack < PACKS; ++pack) {
+            const i64 at = team.first + pack * Team::STRIDE;
+            whole ? move(packs[pack], at) : move(packs[pack], at, int(t.size - at < LENGTH ? t.size - at : LENGTH));
+        }
+    };
+    each_pack([&](auto& pack, i64 at, auto... count) {
+        if (has(Pass::READS, GRAD)) pack.grad.load(grad, at, count...);
+        pack.template load<Pass::READS>(t, at, count...);
+    });
+    OPFORGE_UNROLL
+    for (int pack = 0; pack < PACKS; ++pack) {
+        run_pack<F, Pass, false>(c, packs[pack], team.first + pack * Team::STRIDE,
+                                 [&](const auto& v, int lane) { team.keep(v, pack * LENGTH + lane); });
+    }
+    if (!whole) team.forget_from(t.size);
+    team.template encode<Pass::WRITES>(packs, c, t);
+    each_pack([&](auto& pack, i64 at, auto... count) { pack.template store<Pass::WRITES>(t, at, count...); });
+}
+
 template <class F, class Pass> static inline void update_dense(const Job& job, i64 chunk) {
     const i64 owner = job.owners[chunk];
     const Prepared<F> c = prepared_of<F>(job, owner);
     const Tensor t = job.tensors[owner];
     const void* grad = job.grads[owner];
-    if (c.active) each_element<F, Pass, false>(c, t, grad, chunk, [](const auto&) {});
+    if (!c.active) return;
+    if constexpr (writes_blocks<F>(Pass::WRITES)) {
+        update_blocks<F, Pass>(c, t, grad, chunk);
+    } else {
+        each_element<F, Pass, false>(c, t, grad, chunk, [](const auto&) {});
+    }
 }
 
 template <class F, class Pass> static inline void measure_dense(const Job& job, i64 block) {

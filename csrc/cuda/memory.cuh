@@ -8,6 +8,7 @@ template <int BYTES> struct Word { typedef uint4 Type; };
 template <> struct Word<8> { typedef uint2 Type; };
 template <> struct Word<4> { typedef u32 Type; };
 template <> struct Word<2> { typedef u16 Type; };
+template <> struct Word<1> { typedef u8 Type; };
 
 template <class T, int N> struct Pack {
     typedef typename Word<sizeof(T) * N>::Type Unit;
@@ -34,6 +35,19 @@ template <class T, int N> struct Pack {
         for (int unit = 0; unit < UNITS; ++unit) __stwb(to + unit, units[unit]);
     }
 
+    // For tails and unaligned tensors: only the first `count` elements, one at a time. The others read as zero.
+    void load(const void* base, i64 at, int count) {
+        OPFORGE_UNROLL
+        for (int lane = 0; lane < N; ++lane) lanes[lane] = lane < count ? static_cast<const T*>(base)[at + lane] : T();
+    }
+
+    void store(void* base, i64 at, int count) const {
+        OPFORGE_UNROLL
+        for (int lane = 0; lane < N; ++lane) {
+            if (lane < count) static_cast<T*>(base)[at + lane] = lanes[lane];
+        }
+    }
+
     T& operator[](int lane) { return lanes[lane]; }
 };
 
@@ -49,12 +63,12 @@ template <class F, int N> struct Packs {
     typedef Pack<typename F::Param::Stored, N> ParamPack;
     typedef Pack<typename F::Master::Stored, N> MasterPack;
     typedef Pack<typename F::Grad::Stored, N> GradPack;
-    enum { LENGTH = N };
 
     ParamPack param;
     MasterPack master;
     GradPack grad, output;
     SlotPacks<F, N, SLOT_COUNT> slots;
+    u32 headers[at_least_1(SLOT_COUNT)];
 
     template <int SLOT> auto& state() { return static_cast<SlotPacks<F, N, SLOT + 1>&>(slots).pack; }
 
@@ -66,26 +80,37 @@ template <class F, int N> struct Packs {
         return aligned;
     }
 
-    // These four deal with the weights and the elements' state.
-    template <int READS> void load(const Tensor& t, i64 at) {
-        if (has(READS, PARAM)) param.load(t.param, at);
-        if (has(READS, PARAM) && F::MASTER) master.load(t.master, at);
-        OPFORGE_ELEMENT_SLOTS(if (has(READS, STATE << SLOT)) state<SLOT>().load(t.state[SLOT], at));
-    }
+    struct Lane {
+        Packs& packs;
+        int lane;
 
-    template <int WRITES> void store(const Tensor& t, i64 at) {
-        if (has(WRITES, PARAM)) param.store(t.param, at);
-        if (has(WRITES, PARAM) && F::MASTER) master.store(t.master, at);
-        OPFORGE_ELEMENT_SLOTS(if (has(WRITES, STATE << SLOT)) state<SLOT>().store(t.state[SLOT], at));
-    }
+        template <int SLOT> auto raw() const { return packs.template state<SLOT>()[lane]; }
+        template <int SLOT> u32 header() const { return packs.headers[SLOT]; }
+    };
 
-    template <int READS> void decode(Values<Scalar>& v, const Prepared<F>& c, int lane) {
-        if (has(READS, PARAM)) v.param = F::Weights::decode({param[lane], F::MASTER ? master[lane] : 0}, c.keys);
-        OPFORGE_ELEMENT_SLOTS(if (has(READS, STATE << SLOT)) {
-            v.state[SLOT] = SlotOf<F, SLOT>::template decode<Scalar>(state<SLOT>()[lane]);
+    // These four deal with the weights and the elements' state. A `count` goes on to each Pack.
+    template <int READS, class... Count> void load(const Tensor& t, i64 at, Count... count) {
+        if (has(READS, PARAM)) param.load(t.param, at, count...);
+        if (has(READS, PARAM) && F::MASTER) master.load(t.master, at, count...);
+        OPFORGE_ELEMENT_SLOTS(if (has(with_partners<F>(READS), STATE << SLOT)) {
+            state<SLOT>().load(t.state[SLOT], at, count...);
+            if (SlotOf<F, SLOT>::BLOCKED) headers[SLOT] = ((count > 0) && ...) ? t.headers[SLOT][u64(at) / BLOCK] : 0;
         });
     }
 
+    template <int WRITES, class... Count> void store(const Tensor& t, i64 at, Count... count) {
+        if (has(WRITES, PARAM)) param.store(t.param, at, count...);
+        if (has(WRITES, PARAM) && F::MASTER) master.store(t.master, at, count...);
+        OPFORGE_ELEMENT_SLOTS(if (has(WRITES, STATE << SLOT)) state<SLOT>().store(t.state[SLOT], at, count...));
+    }
+
+    template <int READS> void decode(Values<Scalar>& v, const Prepared<F>& c, int lane) {
+        typedef typename F::Master::Raw Master;
+        if (has(READS, PARAM)) v.param = F::Weights::decode({param[lane], F::MASTER ? master[lane] : Master()}, c.keys);
+        OPFORGE_ELEMENT_SLOTS(if (has(READS, STATE << SLOT)) v.state[SLOT] = slot_in<F, SLOT>(Lane{*this, lane}));
+    }
+
+    // Slots in blocks are left to blocks.cuh.
     template <int WRITES> void encode(const Values<Scalar>& v, const Prepared<F>& c, int lane, u32 index) {
         if (has(WRITES, PARAM)) {
             const typename F::Weights::Raw raw = F::Weights::encode(v.param, {c.keys, index, 0});
@@ -93,7 +118,7 @@ template <class F, int N> struct Packs {
             if (F::MASTER) master[lane] = raw.master;
             if (F::OUTPUT) output[lane] = F::Grad::encode(v.output, 0);
         }
-        OPFORGE_ELEMENT_SLOTS(if (has(WRITES, STATE << SLOT)) {
+        OPFORGE_ELEMENT_SLOTS(if constexpr (has(WRITES, STATE << SLOT) && !SlotOf<F, SLOT>::BLOCKED) {
             state<SLOT>()[lane] = SlotOf<F, SLOT>::encode(v.state[SLOT], ElementNoise{c.keys, index, 1 + SLOT});
         });
     }

@@ -3,7 +3,9 @@
 #include "../common/types.h"
 
 #define OPFORGE_HAS_DOUBLE 1
+#define OPFORGE_APPROXIMATES
 #define OPFORGE_GLOBAL
+#define OPFORGE_LOCAL
 #define OPFORGE_UNROLL _Pragma("unroll")
 
 typedef double Wide;
@@ -11,12 +13,35 @@ typedef float Floats;
 typedef double Doubles;
 typedef u32 Bits;
 typedef u16 Halves;
+typedef u8 Bytes;
 
 template <class To, class From> static inline To convert(From value) { return To(value); }
 static inline Bits to_bits(Floats value) { return __float_as_uint(value); }
 static inline Floats from_bits(Bits bits) { return __uint_as_float(bits); }
 static inline float square_root(float value) { return sqrtf(value); }
 static inline double square_root(double value) { return sqrt(value); }
+static inline Bits widen_bytes(Bytes raw) { return raw; }
+static inline Bytes low_bytes(Bits bits) { return Bytes(bits); }
+static inline Halves upper_halves(Bits bits) { return Halves(bits >> 16); }
+
+// Of a normal number whose reciprocal is normal too.
+static inline float reciprocal(float value) {
+    float result;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+    return result;
+}
+
+static inline float quick_root(float value) {
+    float result;
+    asm("sqrt.approx.f32 %0, %1;" : "=f"(result) : "f"(value));
+    return result;
+}
+
+static inline float quick_quotient(float a, float b) {
+    float result;
+    asm("div.full.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+    return result;
+}
 
 #include "../common/bfloat.h"
 

@@ -1,9 +1,10 @@
 // One chunk of a tensor's positions (common/rows.h). Each position has a team of neighbouring threads, a warp at
 // most, that moves N columns a thread at a time.
 #pragma once
+#include "blocks.cuh"
 #include "sums.cuh"
 
-template <class F, int N> struct RowTeam {
+template <class F, int N, bool ALIGNED = true> struct RowTeam {
     typedef typename F::Scalar Scalar;
     typedef Pack<Scalar, N> Sums;
 
@@ -27,6 +28,9 @@ template <class F, int N> struct RowTeam {
     u32 mask() const { return (~0u >> (WARP - size)) << (threadIdx.x % WARP - member); }
     static Scalar* scalars(void* base) { return static_cast<Scalar*>(base); }
 
+    // Calls `move` with what a Pack's load or store takes after the place.
+    template <class Move> static void moving(Move move) { ALIGNED ? move() : move(N); }
+
     template <class Visit> void each_column(Visit visit) const {
         _Pragma("unroll 1") for (i64 column = member * N; column < shape.width; column += size * N) visit(column);
     }
@@ -35,7 +39,7 @@ template <class F, int N> struct RowTeam {
     template <int UNROLL> void add_positions(Sums& sums, i64 from, i64 to, i64 column) const {
         _Pragma("unroll UNROLL") for (; from < to; ++from) {
             typename Packs<F, N>::GradPack pack;
-            pack.load(grad, grad_offset(from) + column);
+            moving([&](auto... count) { pack.load(grad, grad_offset(from) + column, count...); });
             OPFORGE_UNROLL
             for (int lane = 0; lane < N; ++lane) sums[lane] += F::Grad::template decode<Scalar>(pack[lane]);
         }
@@ -71,7 +75,8 @@ template <class F, int N> struct RowTeam {
         each_column([&](i64 column) {
             const i64 at = row.index * shape.width + column;
             Packs<F, N> packs;
-            packs.template load<READS>(tensor, at);
+            BlockTeam<F, 4, 1> block(at);
+            moving([&](auto... count) { packs.template load<READS>(tensor, at, count...); });
             Sums grads = has(READS, GRAD) ? summed_grad(row.run, column) : Sums{};
             OPFORGE_UNROLL
             for (int lane = 0; lane < N; ++lane) {
@@ -88,8 +93,10 @@ template <class F, int N> struct RowTeam {
                 packs.template encode<WRITES>(v, c, lane, u32(at) + lane);
                 OPFORGE_COLUMN_SLOTS(if (has(WRITES, STATE << SLOT)) scalars(tensor.state[SLOT])[in_matrix] = v.state[SLOT]);
                 use(v, column + lane);
+                block.keep(v, lane);
             }
-            packs.template store<WRITES>(tensor, at);
+            if constexpr (writes_blocks<F>(WRITES)) block.template encode<WRITES>(&packs, c, tensor);
+            moving([&](auto... count) { packs.template store<WRITES>(tensor, at, count...); });
             for (i64 named = row.run.begin; F::OUTPUT && has(WRITES, PARAM) && named < row.run.end; ++named) {
                 packs.output.store(tensor.output, grad_offset(named) + column);
             }
@@ -152,6 +159,9 @@ template <class F, class Visit> static inline void with_row_team(const Job& job,
     const i64 owner = job.owners[chunk];
     if (job.rows[owner].shape.width % 4 == 0 && Packs<F, 4>::fit(job.tensors[owner], job.grads[owner])) {
         visit(RowTeam<F, 4>(job, chunk, owner), owner);
+    } else if constexpr (F::BLOCKED) {
+        // The host sends only tensors whose rows are whole blocks, so a warp has one block at a time.
+        visit(RowTeam<F, 4, false>(job, chunk, owner), owner);
     } else {
         visit(RowTeam<F, 1>(job, chunk, owner), owner);
     }

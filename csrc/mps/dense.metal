@@ -1,5 +1,6 @@
 // THREADS * PER_THREAD elements of a dense tensor, by one threadgroup. Neighbouring threads take neighbouring elements.
 #pragma once
+#include "blocks.metal"
 #include "sums.metal"
 
 struct Share {
@@ -20,11 +21,25 @@ template <class Pass, class F> static inline Values<float> run_element(Job<F> jo
     return v;
 }
 
-template <class F, class Pass> static inline void update_dense(Job<F> job, threadgroup float*) {
+template <class F, class Pass>
+static inline void update_blocks(Job<F> job, Prepared<F> c, Share share, threadgroup float* scratch) {
+    for (i64 start = share.begin - job.lane; start < share.end; start += THREADS * BLOCK_ITEMS) {
+        const i64 first = start + job.lane / BLOCK_TEAM * BLOCK + job.lane % BLOCK_TEAM;
+        BlockShare<BLOCK_ITEMS> own = {};
+        for (int item = 0; item < BLOCK_ITEMS && first + item * BLOCK_TEAM < share.end; ++item) {
+            keep(&own, item, run_element<Pass>(job, c, first + item * BLOCK_TEAM));
+        }
+        store_block<Pass::WRITES>(job, c, &own, first, share.end, scratch);
+    }
+}
+
+template <class F, class Pass> static inline void update_dense(Job<F> job, threadgroup float* scratch) {
+    constexpr bool IN_BLOCKS = writes_blocks<F>(Pass::WRITES);
     const Share share = share_of(job);
-    if (share.begin >= share.end || is_skipped(job)) return;
+    if ((share.begin >= share.end && !IN_BLOCKS) || is_skipped(job)) return;
     const Prepared<F> c = prepared_for<Pass>(job);
     if (HAS_RATIO && share.begin == 0) job.results[job.plan->ratio_index] = results_of(job).ratio;
+    if (IN_BLOCKS) return update_blocks<F, Pass>(job, c, share, scratch);
     for (i64 at = share.begin; at < share.end; at += THREADS) {
         const Values<float> v = run_element<Pass>(job, c, at);
         if (F::OUTPUT) job.output[at] = F::Grad::encode(v.output, 0);

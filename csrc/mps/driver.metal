@@ -33,6 +33,8 @@ kernel void reduce(device const float* partials [[buffer(0)]], device float* sum
 
 #define OPFORGE_BIND_SLOT(F, slot, index) device F::Slot<slot>::Stored* state##slot [[buffer(index)]],
 #define OPFORGE_PASS_SLOT(F, slot, index) state##slot,
+#define OPFORGE_BIND_HEADERS(slot, index) device u32* headers##slot [[buffer(index)]],
+#define OPFORGE_PASS_HEADERS(slot, index) job.headers[slot] = headers##slot;
 
 #define OPFORGE_CHUNK_KERNEL(name, F, ...)                                                                   \
     kernel void name(                                                                                        \
@@ -44,11 +46,13 @@ kernel void reduce(device const float* partials [[buffer(0)]], device float* sum
         device const i64* order [[buffer(10)]], device float* row_partials [[buffer(11)]],                   \
         device float* column_sums [[buffer(12)]], constant opforge::Settings& settings [[buffer(13)]],       \
         constant opforge::Plan& plan [[buffer(14)]], OPFORGE_EACH_SLOT_BUFFER(OPFORGE_BIND_SLOT, F)          \
+        F##_EACH_HEADER_BUFFER(OPFORGE_BIND_HEADERS)                                                         \
         uint group [[threadgroup_position_in_grid]], uint lane [[thread_position_in_threadgroup]]) {         \
         threadgroup float scratch[opforge::THREADS];                                                         \
-        const opforge::Job<F> job = {param, grad, master, output, counter, rate, control, sums, results,     \
-                                     ids, order, row_partials, column_sums, &settings, &plan, group, lane,   \
-                                     {OPFORGE_EACH_SLOT_BUFFER(OPFORGE_PASS_SLOT, F)}};                      \
+        opforge::Job<F> job = {param, grad, master, output, counter, rate, control, sums, results,           \
+                               ids, order, row_partials, column_sums, &settings, &plan, group, lane,         \
+                               {OPFORGE_EACH_SLOT_BUFFER(OPFORGE_PASS_SLOT, F)}, {}};                        \
+        F##_EACH_HEADER_BUFFER(OPFORGE_PASS_HEADERS)                                                         \
         opforge::__VA_ARGS__(job, scratch);                                                                  \
     }
 #define OPFORGE_TENSOR_KERNEL OPFORGE_CHUNK_KERNEL

@@ -1,7 +1,7 @@
 // What one dispatch is given: one tensor's buffers, bound directly. ops/runtime/drivers/mps/launch.py binds them.
 #pragma once
-#include "../common/pipeline.h"
 #include "../common/rows.h"
+#include "../common/slots.h"
 
 enum { THREADS = 256, PER_THREAD = 8 };  // as in launch.py
 
@@ -43,6 +43,7 @@ template <class F> struct Job {
     constant Plan* plan;
     u32 group, lane;
     device void* state[at_least_1(SLOT_COUNT)];
+    device u32* headers[at_least_1(SLOT_COUNT)];  // of the slots that are kept in blocks
 };
 
 template <int SLOT, class F> static inline device typename SlotOf<F, SLOT>::Stored* state_of(Job<F> job) {
@@ -94,13 +95,26 @@ template <class F> static inline void store_tensor_state(Job<F> job, threadgroup
     OPFORGE_TENSOR_SLOTS(state_of<SLOT>(job)[0] = out.state[SLOT]);
 }
 
-// These two deal with the weights and the elements' state.
+template <class F> struct SlotSource {
+    Job<F> job;
+    i64 at;
+
+    template <int SLOT> typename SlotOf<F, SLOT>::Stored raw() const { return state_of<SLOT>(job)[at]; }
+    template <int SLOT> u32 header() const { return job.headers[SLOT][at / BLOCK]; }
+};
+
+// `read` and `write` deal with the weights and the elements' state. Slots in blocks are stored by blocks.metal.
 template <int READS, class F> static inline Values<float> read(Job<F> job, Prepared<F> c, i64 at, Values<float> v) {
-    if (has(READS, PARAM)) v.param = F::Weights::decode({job.param[at], F::MASTER ? job.master[at] : 0.0f}, c.keys);
-    OPFORGE_ELEMENT_SLOTS(if (has(READS, STATE << SLOT)) {
-        v.state[SLOT] = SlotOf<F, SLOT>::template decode<float>(state_of<SLOT>(job)[at]);
-    });
+    typedef typename F::Master::Raw Master;
+    if (has(READS, PARAM)) v.param = F::Weights::decode({job.param[at], F::MASTER ? job.master[at] : Master()}, c.keys);
+    OPFORGE_ELEMENT_SLOTS(if (has(READS, STATE << SLOT)) v.state[SLOT] = slot_in<F, SLOT>(SlotSource<F>{job, at}));
     return v;
+}
+
+template <int SLOT, class F> static inline void write_slot(Job<F>, Prepared<F>, i64, float, Blocked<true>) {}
+
+template <int SLOT, class F> static inline void write_slot(Job<F> job, Prepared<F> c, i64 at, float value, Blocked<false>) {
+    state_of<SLOT>(job)[at] = SlotOf<F, SLOT>::encode(value, ElementNoise{c.keys, u32(at), 1 + SLOT});
 }
 
 template <int WRITES, class F> static inline void write(Job<F> job, Prepared<F> c, i64 at, Values<float> v) {
@@ -110,7 +124,7 @@ template <int WRITES, class F> static inline void write(Job<F> job, Prepared<F> 
         if (F::MASTER) job.master[at] = raw.master;
     }
     OPFORGE_ELEMENT_SLOTS(if (has(WRITES, STATE << SLOT)) {
-        state_of<SLOT>(job)[at] = SlotOf<F, SLOT>::encode(v.state[SLOT], ElementNoise{c.keys, u32(at), 1 + SLOT});
+        write_slot<SLOT>(job, c, at, v.state[SLOT], Blocked<SlotOf<F, SLOT>::BLOCKED>());
     });
 }
 

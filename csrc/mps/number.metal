@@ -8,17 +8,23 @@
 
 #define OPFORGE_HAS_DOUBLE 0
 #define OPFORGE_GLOBAL device
+#define OPFORGE_LOCAL thread
 #define OPFORGE_UNROLL _Pragma("clang loop unroll(full)")
 
 typedef float Wide;
 typedef float Floats;
 typedef u32 Bits;
 typedef u16 Halves;
+typedef u8 Bytes;
 
 template <class To, class From> static inline To convert(From value) { return To(value); }
 static inline Bits to_bits(Floats value) { return as_type<Bits>(value); }
 static inline Floats from_bits(Bits bits) { return as_type<Floats>(bits); }
 static inline float square_root(float value) { return metal::precise::sqrt(value); }
+static inline float reciprocal(float value) { return 1.0f / value; }
+static inline Bits widen_bytes(Bytes raw) { return raw; }
+static inline Bytes low_bytes(Bits bits) { return Bytes(bits); }
+static inline Halves upper_halves(Bits bits) { return Halves(bits >> 16); }
 
 // In integer arithmetic, so that the shader does not need the bfloat type of Metal 3.1.
 #include "../common/bfloat.h"

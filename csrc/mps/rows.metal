@@ -1,5 +1,6 @@
 // A tensor's positions (common/rows.h). Each has a team of neighbouring threads, which take its columns in turn.
 #pragma once
+#include "blocks.metal"
 #include "sums.metal"
 
 struct Team {
@@ -114,22 +115,38 @@ template <class F, class Pass> static inline void sum_bands(Job<F> job, threadgr
     add_bands<Pass, float>(team.shape, job.row_partials, job.column_sums, team.position, team.member, team.size);
 }
 
+template <class Pass, class F>
+static inline Values<float> update_column(Job<F> job, Prepared<F> c, Team team, Row row, Values<float> of_row, i64 column) {
+    const Values<float> v = run_column<Pass>(job, c, team, row, of_row, column);
+    // A row's state takes the noise of its first element.
+    OPFORGE_ROW_SLOTS(if (has(Pass::WRITES, STATE << SLOT) && column == 0) {
+        const ElementNoise noise = {c.keys, u32(row.index * team.shape.width), 1 + SLOT};
+        state_of<SLOT>(job)[row.index] = SlotOf<F, SLOT>::encode(v.state[SLOT], noise);
+    });
+    for (i64 position = row.run.begin; F::OUTPUT && position < row.run.end; ++position) {
+        job.output[grad_offset(job, position) + column] = F::Grad::encode(v.output, 0);
+    }
+    return v;
+}
+
 template <class F, class Pass> static inline void update_rows(Job<F> job, threadgroup float* scratch) {
+    constexpr bool IN_BLOCKS = writes_blocks<F>(Pass::WRITES);
     const Team team = team_of(job);
     const Prepared<F> c = prepared_for<Pass>(job);
     for (i64 turn = 0; turn < rows_per_position<Pass>(team.shape); ++turn) {
         const Row row = row_of<Pass>(job, c, team, turn);
         const Values<float> of_row = values_of<Pass>(job, c, team, row, scratch);
-        for (i64 column = team.member; row.exists && column < team.shape.width; column += team.size) {
-            const Values<float> v = run_column<Pass>(job, c, team, row, of_row, column);
-            // A row's state takes the noise of its first element.
-            OPFORGE_ROW_SLOTS(if (has(Pass::WRITES, STATE << SLOT) && column == 0) {
-                const ElementNoise noise = {c.keys, u32(row.index * team.shape.width), 1 + SLOT};
-                state_of<SLOT>(job)[row.index] = SlotOf<F, SLOT>::encode(v.state[SLOT], noise);
-            });
-            for (i64 position = row.run.begin; F::OUTPUT && position < row.run.end; ++position) {
-                job.output[grad_offset(job, position) + column] = F::Grad::encode(v.output, 0);
+        for (i64 column = team.member; !IN_BLOCKS && row.exists && column < team.shape.width; column += team.size) {
+            update_column<Pass>(job, c, team, row, of_row, column);
+        }
+        // The host sends only tensors whose rows are whole blocks, so the team is one of BLOCK_TEAM.
+        for (i64 column = team.member; IN_BLOCKS && column < team.shape.width; column += BLOCK) {
+            BlockShare<BLOCK_ITEMS> own = {};
+            for (int item = 0; row.exists && item < BLOCK_ITEMS; ++item) {
+                keep(&own, item, update_column<Pass>(job, c, team, row, of_row, column + item * BLOCK_TEAM));
             }
+            const i64 first = row.index * team.shape.width + column;
+            store_block<Pass::WRITES>(job, c, &own, first, row.exists ? job.plan->size : 0, scratch);
         }
     }
 }

@@ -32,6 +32,7 @@ _EXPRESSIONS = {
     **{leaf: f"in.{leaf}" for leaf in ("lr", "size", "height", "width")},
     **{leaf: f"v.{leaf}" for leaf in ("param", "grad")},
 }
+_ON_ELEMENTS = _EXPRESSIONS | {"div": "quotient<F>({0}, {1})", "sqrt": "root<F>({0})"}
 
 
 def emit(program: "TracedProgram") -> str:
@@ -117,7 +118,7 @@ class _Writer:
     ) -> str:
         """The work on each element that gives `results`, and the new values of `slots`. `index` numbers the passes."""
         program = self._program
-        slots = [at for at in slots if (program.new_slots[at].op, program.new_slots[at].detail) != ("slot", at)]
+        slots = [at for at in slots if program.writes(at)]
         results = {**results, **{f"v.state[{at}]": program.new_slots[at] for at in slots}}
         earlier = {program.new_slots[at]: at for at, stored_in in program.stored_early.items() if stored_in < index}
         here = {program.new_slots[at]: at for at, stored_in in program.stored_early.items() if stored_in == index}
@@ -175,7 +176,7 @@ class _Writer:
             operands = [self._operand(each, kind) for each in node.inputs]
             if kind == "Number" and node.op == "where" and node.inputs[0].level == TENSOR:
                 operands[0] = f"c.{operands[0]} != 0"  # a branch, which spares the work of the side not taken
-            expression = _EXPRESSIONS[node.op].format(*operands)
+            expression = (_ON_ELEMENTS if kind == "Number" else _EXPRESSIONS)[node.op].format(*operands)
         declared = "auto" if node.op in CONDITIONS else kind
         return f"const {declared} {self._names[node]} = {f'{unless}({expression})' if unless else expression};"
 

@@ -15,7 +15,7 @@ from .schedule import TracedProgram
 from .trace import RuleError, Value, as_number, refuse
 
 REQUIRED = inspect.Parameter.empty
-_RESERVED = ("step", "master", "param", "grad", "output")
+_RESERVED = ("step", "master", "master_low", "param", "grad", "output")
 _PARAM, _GRAD = node("param", level=ELEMENT), node("grad", level=ELEMENT)
 
 
@@ -190,7 +190,7 @@ class TracedRule:
                     f"{value.updated_in_place_at}: this changes a variable, and leaves s.{name} as it was. "
                     f"Assign to the slot itself: s.{name} = ..."
                 )
-        layouts = tuple(SlotLayout(name, slot.per, slot.weights) for name, slot in slots.items())
+        layouts = tuple(SlotLayout(name, slot.per, slot.weights, slot.squares) for name, slot in slots.items())
         results: list[Node] = [as_number(result), *(value.node for value in new.values())]
         return TracedProgram(self.name, layouts, results, vars(state)["_published"])
 

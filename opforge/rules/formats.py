@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
+from . import blocks
+from .blocks import Blocked
 from .program import Program
 
 if TYPE_CHECKING:
@@ -15,9 +17,10 @@ if TYPE_CHECKING:
 
 TYPES = {"float32": "F32", "float64": "F64", "bfloat16": "BF16", "float16": "F16"}
 HALF_TYPES = ("bfloat16", "float16")
+LOW_KEY = "master_low"
 
 Noise = Callable[[], "Tensor"]
-"""Gives 16 random bits for each element."""
+"""Gives 16 random bits for each element; for a compact format, 32 that are evenly spread."""
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,11 @@ class Weights:
     visible: Plain
     """The tensor that the model computes with."""
     SUFFIX: ClassVar[str] = ""
-    STATE: ClassVar[Mapping[str, str]] = {}
-    """The dtype of each tensor that the format adds to the optimizer's state, by its key there."""
+
+    @property
+    def state(self) -> Mapping[str, str]:
+        """The dtype of each tensor that the format adds to the optimizer's state, by its key there."""
+        return {}
 
     @property
     def cpp(self) -> str:
@@ -81,7 +87,10 @@ class Mastered(Weights):
     """A 16-bit parameter that is a pure function of an fp32 master."""
 
     SUFFIX = "m"
-    STATE: ClassVar[Mapping[str, str]] = {"master": "float32"}
+
+    @property
+    def state(self) -> Mapping[str, str]:
+        return {"master": "float32"}
 
     def param_of(self, master: "Tensor", master_key: int) -> "Tensor":
         from .noise import master_noise
@@ -97,12 +106,47 @@ class Mastered(Weights):
         return {"master": values, "param": self.param_of(values, master_key)}
 
 
+@dataclass(frozen=True)
+class Split(Weights):
+    """A bfloat16 parameter that is the upper half of its master, rounded. The state has the next `low_bits`."""
+
+    low_bits: int
+
+    @property
+    def cpp(self) -> str:
+        return f"opforge::Split<{self.low_bits}>"
+
+    @property
+    def symbol(self) -> str:
+        return f"split{16 + self.low_bits}"
+
+    @property
+    def state(self) -> Mapping[str, str]:
+        return {LOW_KEY: f"int{self.low_bits}"}
+
+    def decode(self, read: Callable[[str], "Tensor"], master_key: int) -> "Tensor":
+        import torch
+
+        # A weight that was written from outside has a stale remainder, which would make NaN of a zero or an infinity.
+        weight = read("param").float()
+        master = (weight.view(torch.int32) + (read(LOW_KEY).int() << (16 - self.low_bits))).view(torch.float32)
+        return master.where(weight.isfinite() & (weight != 0), weight)
+
+    def encode(self, values: "Tensor", noise: Noise, master_key: int) -> dict[str, "Tensor"]:
+        import torch
+
+        bits = values.view(torch.int32) + (((noise() >> 24) & 255) if self.low_bits == 8 else 0)
+        bits = bits.masked_fill_(values.isnan(), 0x7FC00000)
+        low = (bits << 16 >> (32 - self.low_bits)).to(getattr(torch, self.state[LOW_KEY]))
+        return {LOW_KEY: low, "param": ((bits + 0x8000) >> 16).to(torch.int16).view(torch.bfloat16)}
+
+
 class Variant(NamedTuple):
     """What a kernel is specialized on, beside its program. Everything else is a run-time value."""
 
     weights: Weights
     grad: Plain
-    slots: tuple[Plain, ...]
+    slots: tuple[Plain | Blocked, ...]
     rows: bool
     """The kernel walks rows: the gradient names some, or the program needs them."""
     output: bool
@@ -124,7 +168,13 @@ class Variant(NamedTuple):
 
     @property
     def is_stochastic(self) -> bool:
-        return any(isinstance(each, Stochastic) for each in (self.weights.visible, *self.slots))
+        formats = (self.weights, self.weights.visible, *self.slots)
+        return any(isinstance(each, Stochastic | Blocked | Split) for each in formats)
+
+    @property
+    def blocked(self) -> list[int]:
+        """The slots that are kept in blocks."""
+        return [at for at, each in enumerate(self.slots) if isinstance(each, Blocked)]
 
 
 class Precision(NamedTuple):
@@ -133,8 +183,11 @@ class Precision(NamedTuple):
     param: str
     grad: str
     state: str
+    """One of TYPES, or "int8"."""
     master: bool = False
     stochastic: bool = False
+    master_bits: int = 0
+    """24 or 32 for a split master."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -144,11 +197,17 @@ def choose_variant(program: Program, precision: Precision, rows: bool = False, o
     def stored_as(dtype: str) -> Plain:
         return Stochastic(dtype) if precision.stochastic and dtype in HALF_TYPES else Plain(dtype)
 
-    slots = []
-    for slot in program.slots:
+    slots: list[Plain | Blocked] = []
+    for at, slot in enumerate(program.slots):
         # Columns and tensors are few, and ranks that round differently may each hold a copy of them.
         unrounded = slot.per in ("column", "tensor")
         unrounded |= slot.holds_weights and (precision.master or precision.state != precision.param)
-        slots.append(stored_as(math_dtype if unrounded else precision.state))
-    weights = (Mastered if precision.master else Weights)(stored_as(precision.param))
+        if precision.state == "int8":
+            slots.append(Plain(math_dtype) if unrounded or slot.per == "row" else blocks.format_for(program, at))
+        else:
+            slots.append(stored_as(math_dtype if unrounded else precision.state))
+    if precision.master_bits:
+        weights: Weights = Split(Plain(precision.param), precision.master_bits - 16)
+    else:
+        weights = (Mastered if precision.master else Weights)(stored_as(precision.param))
     return Variant(weights, Plain(precision.grad), tuple(slots), rows or program.walks_rows, output)

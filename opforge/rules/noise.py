@@ -42,6 +42,10 @@ def element_noise(keys: tuple[Tensor, Tensor], index: Tensor, field: int) -> Ten
     return _shift_right(word, 16) if field & 1 else word.bitwise_and_(0xFFFF)
 
 
+def even_noise(turn: Tensor, index: Tensor, field: int) -> Tensor:
+    return (index + turn).mul_(signed((0x6A09E667, 0xBB67AE85, 0x9E3779B9, 0xA54FF53B)[field % 4]))
+
+
 def round_with_noise(value: Tensor, dtype: str, noise: Tensor) -> Tensor:
     """Still in float32, but exact in `dtype`."""
     value = value.float()

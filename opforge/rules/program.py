@@ -16,6 +16,7 @@ class SlotLayout(NamedTuple):
     name: str
     per: str = "element"
     holds_weights: bool = False
+    squares: bool = False
 
 
 class Measure(NamedTuple):
@@ -50,6 +51,10 @@ class Program:
     def trial_numbers(self) -> list[tuple[float, ...]]:
         """Sets of numbers on which a kernel can be compared with the fallback."""
         return [tuple(map(trial_fraction, range(self.number_count)))]
+
+    def writes(self, slot: int) -> bool:
+        """Whether a step may change the slot."""
+        return True
 
     def slots_per(self, *kinds: str) -> list[int]:
         return [index for index, slot in enumerate(self.slots) if slot.per in kinds]

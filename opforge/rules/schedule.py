@@ -70,6 +70,9 @@ class TracedProgram(Program):
     def numbers_for(self, keywords: Mapping[str, Any]) -> tuple[float, ...]:
         return self._numbers(lambda path: float(functools.reduce(operator.getitem, path, keywords)))  # type: ignore[arg-type]
 
+    def writes(self, slot: int) -> bool:
+        return (self.new_slots[slot].op, self.new_slots[slot].detail) != ("slot", slot)
+
     def trial_numbers(self) -> list[tuple[float, ...]]:
         """With every switch on, and with every switch off. An upper limit is set high, or it would hide the rest."""
         counter = itertools.count()

@@ -31,6 +31,25 @@ def is_quantized(entry: Mapping[Any, Any]) -> bool:
     )
 
 
+def translate_group(live: Mapping[str, Any], saved: dict[str, Any], entries: Sequence[Mapping[str, Any]]) -> None:
+    """Rewrites either library's group, in place, into our keys."""
+    if "master_bytewidth" in saved:
+        saved.pop("quantize", None)
+        if (width := saved.pop("master_bytewidth")) and any("error_bits" in entry for entry in entries):
+            saved["master_bits"] = 8 * width
+    if not any(entry.keys() & {_NESTED, "state1"} for entry in entries):
+        return
+    for key in ("alpha", "t_alpha", "t_beta3"):  # AdEMAMix's, which every group of bitsandbytes has
+        saved.pop(key, None)
+    if "momentum" in live and "betas" in saved:
+        saved["momentum"], saved["dampening"] = saved.pop("betas")
+        saved.pop("eps", None)
+    elif "decoupled_weight_decay" in live:
+        saved["decoupled_weight_decay"] = True  # as its Adam is too
+    elif "betas" not in live:
+        saved.pop("betas", None)
+
+
 def decoded(
     entry: Mapping[str, Any],
     param: Tensor,

@@ -40,9 +40,10 @@ def check_partitions(groups: Sequence[Mapping[str, Any]], programs: Sequence[Pro
         'max_grad_norm clips each partition by its own norm. Set "gradient_clipping" in the DeepSpeed config '
         "instead": clips,
         "there are no rows, so each element has its own second moment. Use FSDP2 or DDP for row-wise state": row_wise,
-        "master_weights has no effect, since ZeRO keeps the masters. Drop it": any(
-            group.get("master_weights") for group in groups
-        ),
+        **{
+            f"{option} has no effect, since ZeRO keeps the masters. Drop it": any(group.get(option) for group in groups)
+            for option in ("master_weights", "master_bits")
+        },
         "stochastic_rounding does not reach the weights, which ZeRO rounds. Drop it": any(
             group.get("stochastic_rounding") and group.get("state_dtype") not in ("bfloat16", "float16")
             for group in groups

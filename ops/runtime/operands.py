@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...rules.formats import TYPES, Variant
+from ...rules.blocks import BLOCK, headers_key
+from ...rules.formats import LOW_KEY, TYPES, Variant
 from ...rules.program import Program
 from .rows import Rows, matrices_of
 
@@ -25,7 +26,7 @@ class Kind(NamedTuple):
     program: Program
     variant: Variant
     keys: tuple[str, ...]
-    """Of the state: the slots in order, then any of "master", "step" and "output"."""
+    """Of the state: the slots in order, then any master, headers of blocks, "step" and "output"."""
     addressable: bool
     """A kernel can walk all the tensors with one index."""
     transient: bool
@@ -74,6 +75,16 @@ class Operands:
     def slots(self) -> list[Tensor]:
         return list(self.state.values())[: len(self.member.kind.variant.slots)]
 
+    @property
+    def headers(self) -> dict[int, Tensor]:
+        """Of the slots that are kept in blocks."""
+        kind = self.member.kind
+        return {at: self.state[headers_key(kind.keys[at])] for at in kind.variant.blocked}
+
+    @property
+    def master(self) -> Tensor | None:
+        return self.state.get("master" if "master" in self.state else LOW_KEY)
+
 
 def make_operands(
     program: Program,
@@ -94,7 +105,13 @@ def make_operands(
 ) -> Operands:
     """Of tensors that have been checked. `groups` are those of a Kind, and `keys` those of a Member."""
     written = [param, *state.values()]
-    addressable = _is_addressable([*written, grad], rows)
+    if blocked := variant.blocked:
+        headers = {headers_key(list(state)[at]) for at in blocked}
+        walked = [param, *(tensor for key, tensor in state.items() if key not in headers), grad]
+        # Whoever has a row must have all of each of its blocks.
+        addressable = _is_addressable(walked, rows) and (rows is None or rows.width % BLOCK == 0)
+    else:
+        addressable = _is_addressable([*written, grad], rows)
     kind = Kind(param.device, program, variant, tuple(state), addressable, transient or ids is not None, *groups)
     shape = param.shape if whole_shape is None else whole_shape
     _, matrices, height, width = matrices_of(shape)
@@ -143,8 +160,9 @@ def check_tensor(
     *,
     written: bool = True,
 ) -> None:
-    """Raises unless `tensor` is floating-point, strided, backed by memory, and as the arguments say."""
-    check_dtype(label, tensor)
+    """Raises unless `tensor` is strided, backed by memory, as the arguments say, and by default floating-point."""
+    if dtype is None or dtype.is_floating_point or not isinstance(tensor, Tensor):
+        check_dtype(label, tensor)
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{label} has the layout {tensor.layout}. Make it dense with to_dense().")
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:

@@ -35,6 +35,13 @@ def whole(tensor: Any) -> Any:
     return local(tensor.full_tensor()) if is_dtensor(tensor) else tensor
 
 
+def shard_like(param: Any, value: Any) -> Any:
+    """This rank's part of `value`, which is whole or is distributed as `param` is. No collective."""
+    if is_dtensor(param) and not is_dtensor(value):
+        value = torch.distributed.tensor.distribute_tensor(value, *placement_of(param), src_data_rank=None)
+    return local(value)
+
+
 def placement_of(tensor: Any) -> Any:
     """Equal for tensors whose local shards correspond; None for a plain tensor."""
     return (tensor.device_mesh, tensor.placements) if is_dtensor(tensor) else None
@@ -82,6 +89,15 @@ def require_whole_rows(label: str, param: Any, row_dims: int) -> None:
     """A row is all of `param` from the dimension `row_dims` on."""
     if is_dtensor(param) and any(_sharded_dim(each, param) >= row_dims for each in param.placements):
         raise ValueError(f"the rule needs whole rows, but {label} has {param.placements}. Shard dimension 0.")
+
+
+def cuts_of(param: Any) -> dict[int, int]:
+    """For each dimension that a placement shards, into how many parts."""
+    cuts: dict[int, int] = {}
+    for at, placement in enumerate(param.placements if is_dtensor(param) else ()):
+        if (dim := _sharded_dim(placement, param)) >= 0:
+            cuts[dim] = cuts.get(dim, 1) * param.device_mesh.size(at)
+    return cuts
 
 
 def _sharded_dim(placement: Any, param: Any) -> int:

@@ -8,13 +8,20 @@ from support import fibres
 SHIM = Path(__file__).with_name("shim.h")
 SOURCES = (Path(__file__), SHIM)
 
-_CONVERSION = re.compile(r'\basm\("([\w.]+) %0, %1;"\s*:\s*"=\w"\((\w+)\)\s*:\s*"\w"\((\w+)\)\)')
+_INSTRUCTION = re.compile(
+    r'\basm\("([\w.]+) %0, %1(?:, %2)?;"\s*:\s*"=\w"\((\w+)\)\s*:\s*"\w"\((\w+)\)(?:, "\w"\((\w+)\))?\)'
+)
 _ALIGNMENT = ["-fsanitize=alignment", "-fno-sanitize-recover=alignment", "-fsanitize-minimal-runtime"]
 
 
 def as_cxx(source):
     """The one rewrite: an instruction in PTX becomes a call to the shim."""
-    return _CONVERSION.sub(lambda found: f"{found[2]} = ptx_{found[1].replace('.', '_')}({found[3]})", source)
+
+    def call(found):
+        name, result, *inputs = filter(None, found.groups())
+        return f"{result} = ptx_{name.replace('.', '_')}({', '.join(inputs)})"
+
+    return _INSTRUCTION.sub(call, source)
 
 
 def _kernels(text, flags):

@@ -88,6 +88,11 @@ STAND_IN_UNARY(exp) STAND_IN_UNARY(log) STAND_IN_UNARY(tanh) STAND_IN_BINARY(ata
 static inline float ptx_cvt_f32_f16(unsigned short bits) { return stand_in_widen(bits); }
 static inline unsigned short ptx_cvt_rn_f16_f32(float value) { return value != value ? 0x7fff : stand_in_narrow(value); }
 
+// These are exact here, and within two units in the last place on a GPU.
+static inline float ptx_rcp_approx_ftz_f32(float value) { return 1 / value; }
+static inline float ptx_sqrt_approx_f32(float value) { return sqrtf(value); }
+static inline float ptx_div_full_f32(float a, float b) { return a / b; }
+
 #if __CUDA_ARCH__ >= 800
 static inline unsigned short ptx_cvt_rn_bf16_f32(float value) {
     const unsigned kept = __float_as_uint(value) >> 16, dropped = __float_as_uint(value) & 0xffff;

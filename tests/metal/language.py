@@ -14,6 +14,8 @@ MOST_BUFFERS = 31
 
 _SPACES = {1: "device", 2: "constant", 3: "threadgroup"}
 _THREADGROUP_VARIABLE = re.compile(r"\bthreadgroup(?=\s+[\w:]+\s+\w+\s*[\[;])")
+# clang spells an attribute by the outermost macro that gave it.
+_THREAD_MARK = re.compile(r"\b(thread|OPFORGE_LOCAL|noderef)\b")
 _FORBIDDEN = {
     "LAMBDA_EXPR": "lambdas",
     "CXX_BASE_SPECIFIER": "inheritance",
@@ -145,7 +147,7 @@ def _lint_type(node, type_):
         yield _error(node, "Metal has no long long")
     while _kind(type_) in ("CONSTANTARRAY", "DEPENDENTSIZEDARRAY"):
         type_ = type_.element_type
-    if _kind(type_) in _INDIRECT and not _space(type_.get_pointee()) and not re.search(r"\bthread\b|noderef", spelling):
+    if _kind(type_) in _INDIRECT and not _space(type_.get_pointee()) and not _THREAD_MARK.search(spelling):
         yield _error(node, "a pointer or reference needs an address space")
 
 

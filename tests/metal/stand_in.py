@@ -30,6 +30,7 @@ _DTYPES = {
     "int": {torch.int32},
     "long": {torch.int64},
     # Unsigned types carry raw bits.
+    "unsigned char": {torch.int8, torch.uint8},
     "unsigned short": {torch.float16, torch.bfloat16, torch.int16, torch.uint16},
     "unsigned int": {torch.float32, torch.int32, torch.uint32},
 }

@@ -56,7 +56,7 @@ class TableLaunch(Launch):
         *first_chunks, self.chunk_count = accumulate(chunk_counts, initial=0)
         groups = [(each.member.group, each.member.exempt_from_decay) for each in operands]
         self._groups = {group: slot for slot, group in enumerate(dict.fromkeys(groups))}
-        pack = struct.Struct(f"={4 + max(1, len(program.slots))}Q2q3d4I").pack
+        pack = struct.Struct(f"={4 + 2 * max(1, len(program.slots))}Q2q3d4I").pack
         entries = zip(operands, first_chunks, map(self._groups.__getitem__, groups), strict=True)
         self._constant = (b"".join(pack(*_tensor_entry(*entry)) for entry in entries), b"".join(rows))
         # In the order of Job. The host writes the first five, with no gaps, so that neighbours travel together.
@@ -64,7 +64,7 @@ class TableLaunch(Launch):
         written.append(8 * (1 + max(1, program.number_count)) * len(self._groups))
         computed = [
             4 * self.chunk_count,
-            (16 + (program.coefficient_count + 4) // 4 * 4 * self._math_dtype.itemsize) * count,
+            (32 + (program.coefficient_count + 4) // 4 * 4 * self._math_dtype.itemsize) * count,
             8 * program.sum_width * self.chunk_count,
             8 * program.sum_width * count * (1 + len(program.measures)),
         ]
@@ -172,10 +172,11 @@ def _address(tensor: Tensor | None) -> int:
 
 
 def _tensor_entry(operands: Operands, first_chunk: int, group: int) -> tuple[int, ...]:
-    member, state = operands.member, operands.state
+    member, state, slots = operands.member, operands.state, [slot.data_ptr() for slot in operands.slots] or [0]
     return (
-        *map(_address, (operands.param, state.get("master"), state.get("output"), state.get("step"))),
-        *([slot.data_ptr() for slot in operands.slots] or [0]),
+        *map(_address, (operands.param, operands.master, state.get("output"), state.get("step"))),
+        *slots,
+        *map(_address, map(operands.headers.get, range(len(slots)))),
         *(operands.param.numel(), first_chunk, *member.whole),
         *(group, operands.index, member.tensor_key, member.master_key),
     )

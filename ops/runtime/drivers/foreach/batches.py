@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..... import torch_private
+from .....rules.blocks import BLOCK, headers_key
 from .....rules.noise import signed
 from ...operands import Operands, memory_order
 from ...rows import Rows
@@ -60,14 +61,43 @@ class _Piece(NamedTuple):
 
 
 def tensors_by_name(operands: Operands) -> dict[str, Tensor]:
-    """But for those with one value a tensor. Autograd sees none of them."""
+    """But for those with one value a tensor or a block. Autograd sees none of them."""
     assert operands.grad is not None
     kind = operands.member.kind
-    left_out = ["step", *(kind.keys[at] for at in kind.program.slots_per("tensor"))]
+    left_out = ["step", *(kind.keys[at] for at in kind.program.slots_per("tensor")), *_headers_by_name(operands)]
     tensors = {"param": operands.param, "grad": operands.grad, **operands.state}
     return {
         name: each.detach() if each.requires_grad else each for name, each in tensors.items() if name not in left_out
     }
+
+
+def _headers_by_name(operands: Operands) -> dict[str, Tensor]:
+    return {headers_key(operands.member.kind.keys[at]): each for at, each in operands.headers.items()}
+
+
+def _headers_of(headers: dict[str, Tensor], start: int, size: int) -> dict[str, Tensor]:
+    return {name: each[start // BLOCK : -(-(start + size) // BLOCK)] for name, each in headers.items()}
+
+
+def _whole_blocks(count: int, size: int) -> int:
+    """About `count`, but a number of things of this size that together are whole blocks."""
+    unit = BLOCK // math.gcd(BLOCK, size)
+    return max(unit, count // unit * unit)
+
+
+def cut_at_blocks(views: dict[str, Tensor], codes: Tensor, limit: int) -> Iterator[dict[str, Tensor]]:
+    """Matching views in the order of the codes' memory, each of which begins at a block.
+
+    A view that is strided otherwise can be cut only between rows, so a piece may have up to BLOCK of those.
+    """
+    views = {name: view.permute(memory_order(codes)) for name, view in views.items()}
+    if all(view.is_contiguous() for view in views.values()):
+        views = {name: view.view(-1) for name, view in views.items()}
+    height, *inner = next(iter(views.values())).shape
+    width = math.prod(inner)
+    rows = _whole_blocks(limit // max(1, width), width)
+    for start in range(0, height if width else 0, rows):
+        yield {name: view[start : start + rows] for name, view in views.items()}
 
 
 def cut(views: dict[str, Tensor], limit: int) -> Iterator[dict[str, Tensor]]:
@@ -96,8 +126,7 @@ class DenseBatch(Batch):
 
     def __init__(self, pieces: Sequence[_Piece]) -> None:
         self._pieces = pieces
-        self._shapes = [piece.views["param"].shape for piece in pieces]
-        self._sizes = [math.prod(shape) for shape in self._shapes]
+        self._sizes = [piece.views["param"].numel() for piece in pieces]
         self._device = pieces[0].views["param"].device
         self._members = [piece.member for piece in pieces]
         self.shape = (sum(self._sizes),)
@@ -106,15 +135,15 @@ class DenseBatch(Batch):
         views = [piece.views[name] for piece in self._pieces]
         if len(views) == 1:
             return views[0].reshape(-1).resolve_neg()
-        flat = torch.empty(sum(self._sizes), dtype=views[0].dtype, device=self._device)
-        torch_private.copy_each(self._shaped(flat), [view.resolve_neg() for view in views])
+        flat = torch.empty(sum(map(Tensor.numel, views)), dtype=views[0].dtype, device=self._device)
+        torch_private.copy_each(_shaped_as(views, flat), [view.resolve_neg() for view in views])
         return flat
 
     def writer(self, name: str, values: Tensor) -> Callable[[], object]:
         targets = [piece.views[name] for piece in self._pieces]
         if any(target.is_neg() for target in targets):  # which the call for many tensors refuses
-            return partial(list, map(Tensor.copy_, targets, self._shaped(values)))
-        return partial(torch_private.copy_each, targets, self._shaped(values))
+            return partial(list, map(Tensor.copy_, targets, _shaped_as(targets, values)))
+        return partial(torch_private.copy_each, targets, _shaped_as(targets, values))
 
     def aliases(self, values: Tensor) -> bool:
         if len(self._pieces) > 1:
@@ -136,10 +165,6 @@ class DenseBatch(Batch):
     def split(self, values: Tensor) -> Iterator[tuple[int, Tensor]]:
         return zip(self._members, values.split(self._sizes), strict=True)
 
-    def _shaped(self, flat: Tensor) -> list[Tensor]:
-        parts = flat.split(self._sizes)
-        return [part if len(shape) == 1 else part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]
-
     def _new_indices(self, factory: Callable[..., Tensor]) -> Tensor:
         return factory(sum(self._sizes), dtype=torch.int32, device=self._device)
 
@@ -148,17 +173,23 @@ class DenseBatch(Batch):
         return flat
 
 
+def _shaped_as(views: Sequence[Tensor], flat: Tensor) -> list[Tensor]:
+    parts = flat.split(list(map(Tensor.numel, views)))
+    return [part if view.dim() == 1 else part.view(view.shape) for part, view in zip(parts, views, strict=True)]
+
+
 def dense_batches(members: Sequence[Operands], limit: int) -> Iterator[Batch]:
     pieces: list[_Piece] = []
     total = 0
     for index, member in enumerate(members):
-        start = 0
-        for views in cut(tensors_by_name(member), limit):
+        start, tensors, headers = 0, tensors_by_name(member), _headers_by_name(member)
+        codes = [member.slots[at] for at in member.member.kind.variant.blocked]
+        for views in cut_at_blocks(tensors, codes[0], limit) if codes else cut(tensors, limit):
             size = views["param"].numel()
-            if pieces and (total + size > limit or start):
+            if pieces and (total + size > limit or start or (codes and total % BLOCK)):
                 yield DenseBatch(pieces)
                 pieces, total = [], 0
-            pieces.append(_Piece(index, start, views))
+            pieces.append(_Piece(index, start, views | _headers_of(headers, start, size)))
             total += size
             start += size
     if pieces:
@@ -182,14 +213,20 @@ class RowBatch(Batch):
         kind = operands.member.kind
         self._columns = [kind.keys[at] for at in kind.program.slots_per("column")]
         self.shape = (len(ids), self._rows.width)
+        start = ids.start * self._rows.width if isinstance(ids, range) else 0  # rows that are named have no blocks
+        self._headers = _headers_of(_headers_by_name(operands), start, math.prod(self.shape))
 
     def read(self, name: str) -> Tensor:
+        if name in self._headers:
+            return self._headers[name]
         if name in self._columns:
             return self._for_each_row(self._tensors[name].reshape(-1, self._rows.width))
         values = self._grad if name == "grad" and self._grad is not None else self._table(name)[self._places()]
         return values.reshape(self.shape[0], -1)
 
     def writer(self, name: str, values: Tensor) -> Callable[[], object]:
+        if name in self._headers:
+            return partial(self._headers[name].copy_, values)
         table = self._table(name)
         if name != "output" or self._named is None:
             places = self._places()
@@ -268,6 +305,9 @@ def row_batches(everything: Sequence[Operands], limit: int) -> Iterator[Batch]:
                 yield RowBatch(index, operands, ids[at : at + most], slice(1), grad[at : at + most])
             continue
         together = max(1, most // rows.height)
+        if operands.member.kind.variant.blocked:
+            together = _whole_blocks(together, rows.height * rows.width) if rows.matrices > 1 else 1
+            most = together * rows.height if together > 1 else _whole_blocks(most, rows.width)
         for first in range(0, rows.matrices, together):
             last = min(first + together, rows.matrices)
             for at in range(first * rows.height, last * rows.height, most):

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..... import torch_private
 from .....op_builder.cpp_rule import CppProgram
-from .....rules import noise
+from .....rules import blocks, noise
+from .....rules.formats import Plain, Split
 from ... import norms
 from ...operands import Operands
 from ...settings import Settings, rate_for, wide_dtype
@@ -71,6 +72,7 @@ class FallbackLaunch(Launch):
         if self.variant.is_stochastic:
             keys = constants([noise.signed(each.member.tensor_key) for each in self._operands], self.device)
             self._noise_keys = noise.noise_keys(keys, steps)
+            self._turns = keys + steps.to(torch.int32)
 
     def grad_measures(self, control: Tensor | None) -> Tensor:
         parts: list[list[Tensor]] = [[] for _ in self._operands]
@@ -120,16 +122,28 @@ class FallbackLaunch(Launch):
             # A row's state takes the noise of its first element.
             return lambda: noise.element_noise(places()[0], places()[1][..., : 1 if per == "row" else None], field)
 
+        turns = functools.cache(lambda: (batch.spread(self._turns), batch.indices()))
+
+        def even_noise(field: int) -> Tensor:
+            return noise.even_noise(*turns(), field)
+
         if isinstance(batch, ColumnBatch):
             slots = self._evaluator.update_columns(elements)
         else:
             param, slots, output = self._evaluator.update(elements, self.variant.output)
-            results = self.variant.weights.encode(self._filling(batch, param), noise_for(0), self._first.master_key)
+            draw = partial(even_noise, 0) if isinstance(self.variant.weights, Split) else noise_for(0)
+            results = self.variant.weights.encode(self._filling(batch, param), draw, self._first.master_key)
             if output is not None:
                 results["output"] = self.variant.grad.encode(self._filling(batch, output), noise_for(0))
+        in_blocks = {}
         for at, values in slots.items():
-            per = self.program.slots[at].per
-            results[keys[at]] = self.variant.slots[at].encode(self._filling(batch, values, per), noise_for(1 + at, per))
+            per, form = self.program.slots[at].per, self.variant.slots[at]
+            if isinstance(form, Plain):
+                results[keys[at]] = form.encode(self._filling(batch, values, per), noise_for(1 + at, per))
+            elif self.program.writes(at):
+                in_blocks[at] = self._filling(batch, values)
+        for at, coded in blocks.encode_slots(self.variant.slots, in_blocks, lambda at: even_noise(1 + at)).items():
+            results[keys[at]], results[blocks.headers_key(keys[at])] = coded
         writes = []
         for name, values in results.items():
             if control is not None:
@@ -154,10 +168,21 @@ class FallbackLaunch(Launch):
         at_once(*writes, done)
 
     def _elements(self, batch: Batch, control: Tensor | None) -> Elements:
+        @functools.cache
+        def coded(at: int) -> blocks.Coded:
+            key = self.kind.keys[at]
+            return blocks.for_each_element(batch.read(key), batch.read(blocks.headers_key(key)))
+
+        def slot(at: int) -> Tensor:
+            form = self.variant.slots[at]
+            if isinstance(form, Plain):
+                return batch.read(self.kind.keys[at])
+            return form.decode(coded(at), coded(at if form.partner < 0 else form.partner))
+
         return Elements(
             lambda: self.variant.weights.decode(batch.read, self._first.master_key).to(self._math),
             lambda: self._grad(batch, control),
-            lambda at: batch.read(self.kind.keys[at]).to(self._math),
+            lambda at: slot(at).to(self._math),
             lambda at: batch.read_columns(self.column_sums, at),
             batch.spread,
         )

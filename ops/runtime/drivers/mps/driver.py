@@ -15,6 +15,7 @@ from .self_check import disagreement
 
 MOST_THREADS = 2**32 - 1
 """Of one dispatch."""
+_MOST_BUFFERS = 31
 _REPORT = f"Please report this, with your chip, your macOS and torch {torch.__version__}."
 
 
@@ -68,6 +69,8 @@ class MetalDriver(Driver):
 def _inexpressible(variant: Variant) -> BuildError | None:
     if any(each.dtype == "float64" for each in (variant.weights.visible, variant.grad, *variant.slots)):
         return IncompatibleError("Metal has no float64", "Use float32, float16 or bfloat16.")
+    if codegen.FIRST_METAL_SLOT_BUFFER + len(variant.slots) + len(variant.blocked) > _MOST_BUFFERS:
+        return IncompatibleError("Metal cannot bind this many slots in 8 bits", "Keep at most 8.")
     return None
 
 

@@ -169,18 +169,18 @@ class MetalLaunch(Launch):
     ) -> Dispatch:
         """The arguments of OPFORGE_CHUNK_KERNEL, in order. Threadgroups are whole, as sums need; 0 means one thread."""
         operands, scratch, floats = self._operands[at], self._scratch[at], torch.float32
-        member, state, shape = operands.member, operands.state, self._shapes[at]
+        member, state, master, shape = operands.member, operands.state, operands.master, self._shapes[at]
         assert operands.grad is not None
         own, lr = self._settings[member.group], self._rates[member.group]
         rate = lr if isinstance(lr, Tensor) else None
         buffers = self._bound(
             [
                 *((tensor, tensor.dtype) for tensor in (operands.param, operands.grad)),
-                (state.get("master"), floats),
+                (master, floats if master is None else master.dtype),
                 (state.get("output"), operands.grad.dtype),
                 *((tensor, floats) for tensor in (state.get("step"), rate, control, self._all_sums, results)),
                 *zip(scratch, (torch.int32, torch.int64, floats, floats), strict=True),
-                *((tensor, tensor.dtype) for tensor in operands.slots),
+                *((tensor, tensor.dtype) for tensor in (*operands.slots, *operands.headers.values())),
             ]
         )
         numbers = own.numbers[self.program, member.exempt_from_decay] or (0,)
@@ -192,7 +192,7 @@ class MetalLaunch(Launch):
             *(0 if "step" in state else self._step, index, rate is not None, control is not None),
             *(member.tensor_key, member.master_key, scratch.ids is not None, _team_size(shape.width), *shape),
         ]
-        first_slot = len(buffers) - len(self.variant.slots)
+        first_slot = len(buffers) - len(self.variant.slots) - len(self.variant.blocked)
         arguments = (*buffers[:first_slot], settings, plan, *buffers[first_slot:])
         return partial(
             self.library[role], *arguments, threads=groups * THREADS or 1, group_size=THREADS if groups else 1

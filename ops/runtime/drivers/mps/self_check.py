@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .....rules.formats import Mastered, Variant
+from .....rules import blocks
+from .....rules.formats import LOW_KEY, Mastered, Split, Variant
 from .....rules.program import Program
 from ...guard import GradientGuard
 from ...operands import HALF_DTYPES, Operands, make_operands
@@ -39,7 +40,9 @@ def disagreement(program: Program, variant: Variant, kernels: dict[str, object],
 
 
 def _agree(got: Tensor, expected: Tensor) -> bool:
-    # A last bit of float32 can tip a rounding to 16 bits, but only rarely.
+    # A last bit of float32 can tip a rounding to fewer bits, but only rarely.
+    if not got.is_floating_point():
+        return bool((got != expected).sum() <= 1 + got.numel() // 20)
     rounded = got.dtype in HALF_DTYPES
     if rounded and ((got != expected) & ~expected.isnan()).sum() > 1 + got.numel() // 20:
         return False
@@ -72,6 +75,11 @@ def _results(
         ("param", *operands[0].state), *((each.param, *each.state.values()) for each in operands), strict=True
     ):
         written[name] = torch.cat([tensor.cpu().reshape(-1) for tensor in tensors])
+    for key in (blocks.headers_key(operands[0].member.kind.keys[at]) for at in variant.blocked):
+        written[key] = written[key].view(torch.float32)  # a scale's last bits may differ
+    if isinstance(variant.weights, Split):
+        written["master"] = variant.weights.decode(written.__getitem__, 0)
+        del written[LOW_KEY]
     return written
 
 
@@ -89,7 +97,16 @@ def _operands(program: Program, variant: Variant, device: torch.device) -> list[
         grad = values(shape if ids is None else (len(ids), *shape[1:]), variant.grad.dtype)
         shapes = {"element": shape, "row": (shape[0], 1), "column": (1, shape[-1]), "tensor": ()}
         formats = zip(program.slots, variant.slots, strict=True)
-        state = {slot.name: values(shapes[slot.per], form.dtype, low=0.25) for slot, form in formats}
+        state = {
+            slot.name: values(shapes[slot.per], "float32" if form.dtype == "uint8" else form.dtype, low=0.25)
+            for slot, form in formats
+        }
+        plain, halfway = list(state.values()), torch.full(shape, blocks.HALFWAY, dtype=torch.int32, device=_CPU)
+        encoded = blocks.encode_slots(variant.slots, {at: plain[at] for at in variant.blocked}, lambda _: halfway)
+        for at, (codes, headers) in encoded.items():
+            state |= {program.slots[at].name: codes, blocks.headers_key(program.slots[at].name): headers}
+        if isinstance(variant.weights, Split):
+            state[LOW_KEY] = (param * 100).to(getattr(torch, variant.weights.state[LOW_KEY]))
         if isinstance(variant.weights, Mastered):
             state["master"] = param.float() * (1 + 2**-14)
         if variant.output:
@@ -111,8 +128,11 @@ def _operands(program: Program, variant: Variant, device: torch.device) -> list[
         operands.index = position
         return operands
 
+    width = 2 * blocks.BLOCK if variant.blocked else 37
     if program.has_columns:
-        return [one(0, (70, 37))]
+        return [one(0, (70, width))]
+    if variant.rows and variant.blocked:
+        return [one(0, (9, width))]
     if variant.rows:
-        return [one(0, (6, 37), [4, 0, *[2] * (2 * TILE), 4, 5])]
+        return [one(0, (6, width), [4, 0, *[2] * (2 * TILE), 4, 5])]
     return [one(0, (GROUP_ELEMENTS + 3,)), one(1, (5,))]

@@ -1,0 +1,41 @@
+// Stores the slots that are kept in blocks. One thread has a whole block, as BLOCK / LANES vectors.
+#pragma once
+#include "memory.h"
+
+struct LaneTeam {
+    i64 first;
+
+    Bits index(int item) const { return indices_from(first) + u32(item * LANES); }
+
+    template <bool HAS_LOW> static Extent join(Extent own) {
+        u32 lows[LANES], highs[LANES], low = ~0u, high = 0;
+        __builtin_memcpy(lows, &own.low, sizeof lows);
+        __builtin_memcpy(highs, &own.high, sizeof highs);
+        _Pragma("GCC unroll 1") for (int lane = 0; lane < LANES; ++lane) {
+            if (HAS_LOW) low = lows[lane] < low ? lows[lane] : low;
+            high = highs[lane] > high ? highs[lane] : high;
+        }
+        return {Bits() + low, Bits() + high};
+    }
+};
+
+// Calls compute(at, span) for each vector from `begin`, which starts a block, and stores those slots of its results.
+template <class F, int WRITES, class Compute>
+static inline void update_blocks(const Prepared<F>& c, const Tensor& t, i64 begin, i64 end, Compute compute) {
+    for (; begin < end; begin += BLOCK) {
+        const i64 count = end - begin < BLOCK ? end - begin : i64(BLOCK);
+        BlockShare<BLOCK / LANES> share;
+        if (count < BLOCK) __builtin_memset(share.values, 0, sizeof share.values);
+        each_vector(0, count, [&](i64 at, auto span) {
+            const auto v = compute(begin + at, span);
+            OPFORGE_ELEMENT_SLOTS(share.values[SLOT][u64(at) / LANES] = without_padding(convert<Floats>(v.state[SLOT]), span));
+        });
+        encode_block<F, WRITES>(&share, c.keys, LaneTeam{begin});
+        OPFORGE_ELEMENT_SLOTS(if constexpr (has(WRITES, STATE << SLOT) && SlotOf<F, SLOT>::BLOCKED) {
+            t.headers[SLOT][u64(begin) / BLOCK] = share.headers[SLOT][0];
+            each_vector(0, count, [&](i64 at, auto span) {
+                store<SlotOf<F, SLOT>>(t.state[SLOT], begin + at, low_bytes(share.codes[SLOT][u64(at) / LANES]), span);
+            });
+        });
+    }
+}

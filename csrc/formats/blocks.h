@@ -1,0 +1,115 @@
+// State in 8 bits: a code for each element, and a 32-bit header for each BLOCK neighbours in memory. A zero header
+// with zero codes holds zeros. opforge/rules/blocks.py is the same in torch, and docs/checkpoints.md says it in words.
+//
+// Each format has these members. `partner` is the same element of the slot PARTNER, or anything if that is -1.
+//   decode      a code's value
+//   kept        what is quantized in the place of a value
+//   extent      what one such number asks of its block's header; `low` matters only if HAS_LOW
+//   header_for  the header, from the block's joined extents
+//   encode      the code, rounded up with a probability that leaves no bias
+#pragma once
+#include "../common/noise.h"
+
+enum { BLOCK = 128 };
+enum : u32 { INFINITY_BITS = 0x7f800000u, SMALLEST_NORMAL_BITS = 0x00800000u };
+
+struct Coded {
+    Bits code, header;
+};
+
+struct Extent {
+    Bits low, high;
+};
+
+static inline Bits smaller_of(Bits a, Bits b) { return a < b ? a : b; }
+static inline Bits larger_of(Bits a, Bits b) { return a > b ? a : b; }
+static inline Bits magnitude_bits(Floats value) { return to_bits(value) & 0x7fffffffu; }
+static inline Extent joined(Extent a, Extent b) { return {smaller_of(a.low, b.low), larger_of(a.high, b.high)}; }
+
+// Floats with as many mantissa bits as let the codes span the block, so that each element keeps its own size.
+// The bits of a code's value are origin + (code << shift), and the header is origin | shift.
+// Code 0 is zero and code TOP is infinity. With SIGNED, the code's highest bit is the sign.
+template <bool SIGNED> struct Grid {
+    typedef u8 Stored;
+    typedef Bytes Raw;
+    enum { STOCHASTIC = 1, BLOCKED = 1, PARTNER = -1, HAS_LOW = 1 };
+    enum : u32 { CODE_BITS = SIGNED ? 7 : 8, TOP = (1u << CODE_BITS) - 1, ORDINARY = INFINITY_BITS - SMALLEST_NORMAL_BITS };
+
+    static Bits origin_of(Bits header) { return header & 0xfffff000u; }
+    static Bits shift_of(Bits header) { return header & 31u; }
+
+    // The magnitude's bits, but for zero, which gives the point just below the block's smallest value.
+    static Bits level_of(Coded x) {
+        const Bits code = SIGNED ? x.code & u32(TOP) : x.code;
+        return code == u32(TOP) ? Bits() + u32(INFINITY_BITS) : origin_of(x.header) + (code << shift_of(x.header));
+    }
+
+    static Floats decode(Coded own, Coded) {
+        const Bits bits = (SIGNED ? own.code & u32(TOP) : own.code) == 0u ? Bits() : level_of(own);
+        return from_bits(SIGNED ? bits | (own.code >> 7 << 31) : bits);
+    }
+
+    static Floats kept(Floats value, Coded) { return value; }
+
+    // Counted from the smallest normal number. Zeros and subnormals wrap around, and lie past ORDINARY as inf does.
+    static Extent extent(Floats value) {
+        const Bits place = magnitude_bits(value) - u32(SMALLEST_NORMAL_BITS);
+        return {place, place < u32(ORDINARY) ? place : Bits()};
+    }
+
+    // The points are multiples of their spacing, so a value stays on the grid when the block's ends move.
+    static Bits header_for(Extent block) {
+        Bits span = block.high - smaller_of(block.low, block.high);
+        if (SIGNED) span = smaller_of(span, Bits() + (120u << 23));  // as far as 7 bits reach
+        // A little more than span / 2^CODE_BITS, which leaves room for the rounding at both ends.
+        const Bits spacing = (span >> u32(CODE_BITS)) + (span >> (2 * CODE_BITS - 3));
+        const Bits exponent = to_bits(convert<Floats>(spacing)) >> 23;
+        const Bits shift = smaller_of(larger_of(exponent, Bits() + 138u), Bits() + 149u) - 126u;  // from 12 to 23
+        return ((((block.high - span + u32(SMALLEST_NORMAL_BITS)) >> shift) - 1u) << shift) | shift;
+    }
+
+    static Bits encode(Floats value, Bits header, Bits noise) {
+        const Bits bits = magnitude_bits(value), origin = origin_of(header), shift = shift_of(header);
+        const Bits within = SIGNED ? larger_of(bits, origin + ((Bits() + 1u) << shift)) : bits;
+        const Bits rounded = (within + (noise >> (32u - shift)) - origin) >> shift;
+        const Bits special = bits < u32(INFINITY_BITS) ? Bits() : Bits() + u32(TOP);
+        const Bits code = bits - u32(SMALLEST_NORMAL_BITS) < u32(ORDINARY) ? rounded : special;
+        return SIGNED ? code | (to_bits(value) >> 31 << 7) : code;
+    }
+};
+
+// (code - 127) times the float in the header. Code 255 is NaN. With a partner, the value is further multiplied by
+// about the root of the partner's, so that an element whose gradients are small is not lost beside a large one.
+template <int OVER> struct Linear {
+    typedef u8 Stored;
+    typedef Bytes Raw;
+    enum { STOCHASTIC = 1, BLOCKED = 1, PARTNER = OVER, HAS_LOW = 0 };
+
+    // Within 7% of the root, and the same on every machine.
+    static Floats root_of(Coded partner) { return from_bits((Grid<false>::level_of(partner) >> 1) + 0x1fc00000u); }
+
+    static Floats decode(Coded own, Coded partner) {
+        const Floats value = (from_bits(own.code | 0x4b000000u) - 8388735.0f) * from_bits(own.header);  // 2^23 + 127
+        return own.code == 255u ? from_bits(Bits() + 0x7fc00000u) : (OVER < 0 ? value : value * root_of(partner));
+    }
+
+    // Beside an infinite square it is 0, as the rule's own quotient is.
+    static Floats kept(Floats value, Coded partner) {
+        return OVER < 0 ? value : value * (partner.code == 255u ? Floats() : reciprocal(root_of(partner)));
+    }
+
+    static Extent extent(Floats value) {
+        return {Bits(), magnitude_bits(value) < u32(INFINITY_BITS) ? magnitude_bits(value) : Bits()};
+    }
+
+    // No smaller than 2^-116, so that the scale has a reciprocal.
+    static Bits header_for(Extent block) {
+        return to_bits(from_bits(larger_of(block.high, Bits() + 0x05800000u)) * (1.0f / 126.99f));
+    }
+
+    // Between 256 and 512 a float's last 23 bits are a byte and 15 bits of fraction.
+    static Bits encode(Floats value, Bits header, Bits noise) {
+        const Bits code = ((to_bits(value * reciprocal(from_bits(header)) + 383.0f) + (noise >> 17)) >> 15) & 255u;
+        return magnitude_bits(value) < u32(INFINITY_BITS) ? code : Bits() + 255u;
+    }
+};

@@ -1,0 +1,41 @@
+// Stores the slots that are kept in blocks. BLOCK_TEAM neighbouring threads share a block, and take its elements in turn.
+#pragma once
+#include "memory.metal"
+
+enum { BLOCK_TEAM = 32, BLOCK_ITEMS = BLOCK / BLOCK_TEAM };
+
+struct BlockTeam {
+    i64 first;  // this thread's first element
+    u32 lane;
+    threadgroup u32* scratch;
+
+    u32 index(int item) const { return u32(first) + item * BLOCK_TEAM; }
+
+    u32 largest(u32 own) const {
+        scratch[lane] = own;
+        metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+        for (u32 member = 0; member < BLOCK_TEAM; ++member) own = larger_of(own, scratch[lane - lane % BLOCK_TEAM + member]);
+        // From here on, every member has also read the old headers.
+        metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup | metal::mem_flags::mem_device);
+        return own;
+    }
+
+    template <bool HAS_LOW> Extent join(Extent own) const { return {HAS_LOW ? ~largest(~own.low) : 0u, largest(own.high)}; }
+};
+
+static inline void keep(thread BlockShare<BLOCK_ITEMS>* share, int item, Values<float> v) {
+    OPFORGE_ELEMENT_SLOTS(share->values[SLOT][item] = v.state[SLOT]);
+}
+
+// Stores nothing from `end` on. Every thread of the group must call it.
+template <int WRITES, class F>
+static inline void store_block(Job<F> job, Prepared<F> c, thread BlockShare<BLOCK_ITEMS>* share, i64 first, i64 end,
+                               threadgroup float* scratch) {
+    encode_block<F, WRITES>(share, c.keys, BlockTeam{first, job.lane, reinterpret_cast<threadgroup u32*>(scratch)});
+    OPFORGE_ELEMENT_SLOTS(if (has(WRITES, STATE << SLOT) && SlotOf<F, SLOT>::BLOCKED) {
+        if (job.lane % BLOCK_TEAM == 0 && first < end) job.headers[SLOT][first / BLOCK] = share->headers[SLOT];
+        for (int item = 0; item < BLOCK_ITEMS && first + item * BLOCK_TEAM < end; ++item) {
+            state_of<SLOT>(job)[first + item * BLOCK_TEAM] = low_bytes(share->codes[SLOT][item]);
+        }
+    });
+}

@@ -1,0 +1,209 @@
+"""State in 8 bits, as in csrc/formats/blocks.h, and which encoding each slot gets.
+
+The methods work on int32 tensors of codes and headers that broadcast together. They import torch only when called.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from .graph import TENSOR, Node
+from .program import Program
+from .schedule import TracedProgram
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+BLOCK = 128
+HALFWAY = -(1 << 31)
+"""The noise with which every value rounds to its nearest code."""
+_INFINITY, _SMALLEST_NORMAL, _MAGNITUDE = 0x7F800000, 0x00800000, 0x7FFFFFFF
+
+
+class Coded(NamedTuple):
+    code: "Tensor"
+    header: "Tensor"
+
+
+def _bits(values: "Tensor") -> "Tensor":
+    import torch
+
+    return values.view(torch.int32)
+
+
+def _floats(bits: "Tensor") -> "Tensor":
+    import torch
+
+    return bits.view(torch.float32)
+
+
+class Blocked(ABC):
+    """`partner` is the slot whose codes are needed to read this one's, or -1."""
+
+    dtype: ClassVar[str] = "uint8"
+    partner = -1
+
+    @property
+    @abstractmethod
+    def cpp(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def symbol(self) -> str: ...
+
+    @abstractmethod
+    def decode(self, own: Coded, partner: Coded) -> "Tensor": ...
+
+    @abstractmethod
+    def encode(self, blocks: "Tensor", noise: "Tensor", partner: Coded | None) -> Coded:
+        """`blocks` is float32, with a row for each block."""
+
+
+@dataclass(frozen=True)
+class Grid(Blocked):
+    """Floats with as many mantissa bits as let the codes span the block."""
+
+    signed: bool = False
+
+    @property
+    def cpp(self) -> str:
+        return f"opforge::Grid<{str(self.signed).lower()}>"
+
+    @property
+    def symbol(self) -> str:
+        return "signed" if self.signed else "squares"
+
+    @property
+    def _top(self) -> int:
+        return 127 if self.signed else 255
+
+    def level_of(self, coded: Coded) -> "Tensor":
+        code = coded.code & self._top
+        return ((coded.header & -4096) + (code << (coded.header & 31))).masked_fill_(code == self._top, _INFINITY)
+
+    def decode(self, own: Coded, partner: Coded) -> "Tensor":
+        bits = self.level_of(own).masked_fill_(own.code & self._top == 0, 0)
+        return _floats(bits | (own.code >> 7 << 31) if self.signed else bits)
+
+    def encode(self, blocks: "Tensor", noise: "Tensor", partner: Coded | None) -> Coded:
+        bits, code_bits = _bits(blocks) & _MAGNITUDE, self._top.bit_length()
+        zero, infinite = bits < _SMALLEST_NORMAL, bits >= _INFINITY
+        high = bits.masked_fill(infinite, 0).amax(1, keepdim=True).clamp_(min=_SMALLEST_NORMAL)
+        span = high - bits.masked_fill(zero, _INFINITY).amin(1, keepdim=True).minimum(high)
+        span = span.clamp_(max=120 << 23) if self.signed else span
+        spacing = (span >> code_bits) + (span >> (2 * code_bits - 3))
+        shift = ((_bits(spacing.float()) >> 23) - 126).clamp_(12, 23)
+        lowest, unit = (high - span) >> shift, 1 << shift
+        within = bits.clamp(lowest << shift, high)
+        code = ((within + ((noise >> (32 - shift)) & (unit - 1))) >> shift) - (lowest - 1)
+        code = code.masked_fill_(zero, 0).masked_fill_(infinite, self._top)
+        return Coded(code | ((_bits(blocks) >> 24) & 128) if self.signed else code, ((lowest - 1) << shift) | shift)
+
+
+@dataclass(frozen=True)
+class Linear(Blocked):
+    """Even steps up to the block's largest value. With a partner, in units of about that slot's root."""
+
+    partner: int = -1
+
+    @property
+    def cpp(self) -> str:
+        return f"opforge::Linear<{self.partner}>"
+
+    @property
+    def symbol(self) -> str:
+        return "linear" if self.partner < 0 else f"over{self.partner}"
+
+    @staticmethod
+    def _root_of(partner: Coded) -> "Tensor":
+        return _floats((Grid().level_of(partner) >> 1) + 0x1FC00000)
+
+    def decode(self, own: Coded, partner: Coded) -> "Tensor":
+        values = (own.code - 127) * _floats(own.header)
+        values = values if self.partner < 0 else values * self._root_of(partner)
+        return values.masked_fill_(own.code == 255, float("nan"))
+
+    def encode(self, blocks: "Tensor", noise: "Tensor", partner: Coded | None) -> Coded:
+        if partner is not None:
+            blocks = blocks * self._root_of(partner).reciprocal_().masked_fill_(partner.code == 255, 0)
+        infinite = ~blocks.isfinite()
+        high = blocks.abs().masked_fill_(infinite, 0).amax(1, keepdim=True).clamp_(min=2.0**-116)
+        scale = high * (1 / 126.99)
+        code = ((_bits(blocks * scale.reciprocal() + 383) + ((noise >> 17) & 0x7FFF)) >> 15) & 255
+        return Coded(code.masked_fill_(infinite, 255), _bits(scale))
+
+
+def encode_slots(
+    formats: Sequence[Any], values: Mapping[int, "Tensor"], noise: Callable[[int], "Tensor"]
+) -> dict[int, tuple["Tensor", "Tensor"]]:
+    """By slot, the codes and the headers of values that begin at a block. A partner must be among them."""
+    import torch
+
+    def in_blocks(tensor: "Tensor") -> "Tensor":
+        flat = tensor.reshape(-1)
+        return (torch.nn.functional.pad(flat, (0, -len(flat) % BLOCK)) if len(flat) % BLOCK else flat).view(-1, BLOCK)
+
+    coded: dict[int, Coded] = {}
+    for at in sorted(values, key=lambda at: formats[at].partner >= 0):
+        partner = coded[formats[at].partner] if formats[at].partner >= 0 else None
+        coded[at] = formats[at].encode(in_blocks(values[at].float()), in_blocks(noise(at)), partner)
+    return {
+        at: (code.view(-1)[: values[at].numel()].to(torch.uint8).view(values[at].shape), header.view(-1))
+        for at, (code, header) in coded.items()
+    }
+
+
+def for_each_element(codes: "Tensor", headers: "Tensor") -> Coded:
+    """Of codes that begin at a block."""
+    return Coded(codes.int(), headers[:, None].expand(-1, BLOCK).reshape(-1)[: codes.numel()].view(codes.shape))
+
+
+def codes_key(names: Sequence[str], at: int, form: Blocked) -> str:
+    """A key names its encoding, so that nothing can take the codes for the values."""
+    return f"{names[at]}:{form.symbol if form.partner < 0 else 'over_' + names[form.partner]}"
+
+
+def headers_key(key: str) -> str:
+    """Of the slot that has this name, or this key of codes."""
+    return f"{key.partition(':')[0]}:blocks"
+
+
+def read_key(key: Any) -> tuple[str, Blocked, str] | None:
+    """The name of the slot, its encoding, and its partner's name or its own; None unless it is a key of codes."""
+    name, _, encoding = str(key).partition(":")
+    if encoding.startswith("over_"):
+        return name, Linear(0), encoding.removeprefix("over_")
+    return next(((name, form, name) for form in (Grid(), Grid(True), Linear()) if form.symbol == encoding), None)
+
+
+def format_for(program: Program, at: int) -> Blocked:
+    """Even steps are the most precise, but a small value's error is then set by its large neighbours.
+
+    That is safe where the rule only adds the slot up, and for a mean of gradients beside a mean of their squares.
+    Anything else, and any slot of a rule in C++, keeps each element's own size.
+    """
+    if program.slots[at].squares:
+        return Grid()
+    if not isinstance(program, TracedProgram):
+        return Grid(signed=True)
+
+    def leaves(*roots: Node) -> set[Any]:
+        return {each.detail if each.op == "slot" else each.op for each in program.within_a_pass(roots)}
+
+    def follows_gradient(slot: int) -> bool:
+        return "grad" in leaves(program.new_slots[slot])
+
+    elementwise = [each for each in program.nodes if each.level > TENSOR]
+    scaling = [each for each in elementwise if each.op in ("mul", "div", "atan2") and each.inputs[1].level > TENSOR]
+    products = [each for each in scaling if each.op != "mul" or each.inputs[0].level > TENSOR]
+    if at not in leaves(*products, *(each for each in elementwise if each.op in ("sqrt", "log", "pow"))):
+        return Linear()
+    squares = [slot for slot in program.slots_per("element") if program.slots[slot].squares]
+    roots = leaves(*(each for each in elementwise if each.op == "sqrt"))
+    factors = [(leaves(a), leaves(b)) for each in products for a, b in (each.inputs, each.inputs[::-1])]
+    for slot in squares if follows_gradient(at) and leaves(program.new_slots[at]).isdisjoint(squares) else ():
+        divides = slot in roots and any(at in a and slot not in a and slot in b for a, b in factors)
+        if divides and follows_gradient(slot) and not program.slots[slot].holds_weights:
+            return Linear(slot)
+    return Grid(signed=True)

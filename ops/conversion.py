@@ -1,0 +1,132 @@
+"""Creates a parameter's state in the formats that its group asks for, and reads it in fp32 from any of them."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..rules import blocks
+from ..rules.formats import LOW_KEY
+from . import encoding, masters
+from .runtime import sharding
+from .runtime.capture import require_warm_up
+from .runtime.drivers.base import at_once
+from .state import Parameter
+
+
+def slot_values(parameter: Parameter, state: Mapping[str, Any], name: str) -> Tensor | None:
+    """The slot's own tensor, or its codes decoded; None if the state has neither."""
+    if name not in encoding.coded_slots(state):
+        return state.get(name)
+    local = {key: sharding.local(value) for key, value in state.items()}
+    return placed(parameter, encoding.decode(local, name))
+
+
+def master_values(parameter: Parameter, state: Mapping[str, Any], rounding: int) -> Tensor | None:
+    """A new tensor of the weights as the next step will see them; None if the state has no master."""
+    if not (keys := [key for key in (LOW_KEY, "master") if state.get(key) is not None]):
+        return None
+    key = next((each for each in keys if each in parameter.expected), keys[0])
+    return placed(parameter, masters.whole(sharding.local(parameter.tensor), sharding.local(state[key]), rounding))
+
+
+def placed(parameter: Parameter, shard: Tensor) -> Tensor:
+    return sharding.distributed(shard, sharding.placement_of(parameter.tensor), parameter.tensor.shape)
+
+
+def new_slots(parameter: Parameter, values: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The state tensors that hold these numbers or tensors, which are given by the slots' names."""
+    made: dict[str, Tensor] = {}
+    to_encode, targets = {}, {}
+    for at, (name, key) in enumerate(parameter.slot_keys.items()):
+        if name not in values:
+            continue
+        value, tensor = values[name], parameter.new_state(key)
+        made[key], shard = tensor, sharding.local(tensor)
+        if isinstance(value, Tensor):
+            value = _shard_for(tensor, value.detach())
+        if key == name:
+            shard.copy_(value) if isinstance(value, Tensor) else shard.fill_(value)
+            continue
+        headers = made[blocks.headers_key(name)] = parameter.new_state(blocks.headers_key(name)).zero_()
+        shard.zero_()
+        to_encode[at], targets[at] = value, (shard, headers)
+    if any(isinstance(value, Tensor) or value != 0 for value in to_encode.values()):
+        device = sharding.local(parameter.tensor).device
+        tensors = {
+            at: each if isinstance(each, Tensor) else torch.full((), each, dtype=torch.float32, device=device)
+            for at, each in to_encode.items()
+        }
+        encoding.encode(parameter.variant(parameter.tensor.dtype).slots, tensors, targets)
+    return made
+
+
+def _shard_for(target: Tensor, value: Any) -> Tensor:
+    if not sharding.is_dtensor(target):
+        return sharding.whole(value)  # type: ignore[no-any-return]
+    if sharding.placement_of(value) != sharding.placement_of(target) or value.shape != target.shape:
+        value = torch.empty_like(target, dtype=value.dtype).copy_(value)
+    return sharding.local(value)  # type: ignore[no-any-return]
+
+
+def new_master(parameter: Parameter, master: Tensor | None, rounding: int) -> dict[str, Tensor]:
+    """The state tensor that holds the master, if the parameter needs one. None stands for the weights themselves."""
+    made = {key: parameter.new_state(key) for key in ("master", LOW_KEY) if key in parameter.expected}
+    param = sharding.local(parameter.tensor).detach()
+    for key, tensor in made.items():
+        if key == "master":
+            sharding.local(tensor).copy_(param if master is None else sharding.local(master).detach())
+        elif master is None:
+            sharding.local(tensor).zero_()
+        else:
+            masters.keep_remainder(param, sharding.local(master), rounding, sharding.local(tensor))
+    return made
+
+
+def complete(parameter: Parameter, state: dict[str, Any], first_value: Callable[[str], Any], rounding: int) -> None:
+    """Creates what is missing, converts what is in another format, and moves the step count to the device.
+
+    `first_value` gives a slot's, as a number or a tensor. `rounding` is that of any plain master in the state.
+    """
+    step, expected = state.get("step"), parameter.expected
+    missing = {key for key in expected if state.get(key) is None}
+    if LOW_KEY in expected and getattr(state.get(LOW_KEY), "dtype", None) in masters.LOW_DTYPES - {
+        expected[LOW_KEY].dtype
+    }:
+        missing.add(LOW_KEY)
+    if not missing and parameter.is_step(step):
+        return
+    require_warm_up(f"{parameter.label} has no optimizer state yet")
+    created: dict[str, Tensor] = {}
+    replaced: set[str] = set()
+    with torch.inference_mode(False):
+        if not parameter.is_step(step):
+            created["step"] = parameter.new_step(0 if step is None else step)
+        if missing & {"master", LOW_KEY}:
+            created |= new_master(parameter, master_values(parameter, state, rounding), rounding)
+            replaced |= {"master", LOW_KEY}
+        names = {name for name, key in parameter.slot_keys.items() if missing & {key, blocks.headers_key(name)}}
+        if names:
+            # One slot's codes may be read with another's, so they are all made together.
+            coded = encoding.coded_slots(state)
+            require_whole(parameter, state)
+            names |= {name for name, key in parameter.slot_keys.items() if key != name}
+            held = {name: slot_values(parameter, state, name) for name in names}
+            created |= new_slots(parameter, {n: first_value(n) if each is None else each for n, each in held.items()})
+            replaced |= {*names, *coded.values(), *map(blocks.headers_key, coded)}
+    at_once(partial(state.update, created), *(partial(state.pop, key, None) for key in replaced - created.keys()))
+
+
+def require_whole(parameter: Parameter, state: Mapping[str, Any]) -> None:
+    """Raises unless all codes come with what is needed to read them."""
+    coded = encoding.coded_slots(state)
+    for key in coded.values():
+        name, _, partner = blocks.read_key(key)  # type: ignore[misc]
+        for needed in (key, blocks.headers_key(name), key if partner == name else f"{partner}:squares"):
+            if state.get(needed) is None:
+                raise ValueError(
+                    f"the state of {parameter.label} has lost {needed}, without which {name} cannot be read. "
+                    "To start its state anew, clear all of it."
+                )

@@ -1,0 +1,142 @@
+"""An optimizer's state and masters, read and written in fp32 whatever their formats."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ..rules.formats import LOW_KEY
+from . import conversion, masters
+from .options import read_storage
+from .runtime import sharding
+from .runtime.operands import HALF_DTYPES, check_tensor
+from .state import Parameter
+
+if TYPE_CHECKING:
+    from .optimizer import FusedOptimizer
+
+
+def full_state(optimizer: "FusedOptimizer", param: Tensor) -> dict[str, Tensor]:
+    for group in optimizer.param_groups:
+        index = next((at for at, each in enumerate(group["params"]) if each is param), None)
+        if index is not None:
+            break
+    else:
+        raise ValueError("this tensor is not one of the optimizer's. Pass the parameter itself, not its data.")
+    parameter, state = optimizer._parameters([group])[index], optimizer.state.get(param, {})
+    conversion.require_whole(parameter, state)
+    result = {}
+    for name, slot in zip(parameter.slot_keys, parameter.program.slots, strict=True):
+        if (values := conversion.slot_values(parameter, state, name)) is None:
+            continue
+        shard, shape = sharding.local(values).detach(), sharding.local(param).shape
+        if slot.per == "row" and parameter.is_table:
+            shard = shard.reshape(shard.shape + (1,) * (len(shape) - shard.dim()))
+        result[name] = conversion.placed(parameter, shard.expand(shape).to(torch.float32, copy=name in state))
+    master = conversion.master_values(parameter, state, optimizer._rounding_of(param, group))
+    return result if master is None else result | {"master": master}
+
+
+def master_state_dict(optimizer: "FusedOptimizer", model: Module) -> dict[str, Any]:
+    live, exported = model.state_dict(keep_vars=True), dict[int, Tensor]()
+    parameters = _parameters_in(optimizer, live)
+    for tensor in live.values():
+        if not isinstance(tensor, Tensor) or id(tensor) in exported:
+            continue
+        values = None
+        if (parameter := parameters.get(id(tensor))) and (state := optimizer.state.get(tensor)):
+            rounding = optimizer._rounding_of(tensor, optimizer.param_groups[parameter.group])
+            values = conversion.master_values(parameter, state, rounding)
+        values = sharding.whole(tensor.detach() if values is None else values)
+        dtype = torch.float32 if values.dtype in HALF_DTYPES else values.dtype
+        exported[id(tensor)] = values.to("cpu", dtype, copy=True)
+    live.update({key: exported.get(id(value), value) for key, value in live.items()})
+    return live
+
+
+def load_masters(optimizer: "FusedOptimizer", model: Module, state_dict: Mapping[str, Any]) -> None:
+    _require_masters(optimizer)
+    live = model.state_dict(keep_vars=True)
+    parameters = _parameters_in(optimizer, live)
+    # Tied weights need to be there only once, as safetensors saves them.
+    given = {
+        id(live[key]): (live[key], value) for key, value in state_dict.items() if isinstance(live.get(key), Tensor)
+    }
+    missing = [key for key, value in live.items() if key not in state_dict and id(value) not in given]
+    for problem, keys in (("lacks", missing), ("has the unknown key", [key for key in state_dict if key not in live])):
+        if keys:
+            raise ValueError(
+                f"the state dict {problem} {keys[0]!r}{f' and {len(keys) - 1} more' if keys[1:] else ''}. "
+                "Pass one with the keys of model.state_dict(). Nothing was changed."
+            )
+    for key, value in state_dict.items():
+        if isinstance(live[key], Tensor):
+            _check_value(key, live[key], value)
+    with torch.inference_mode(False), torch.no_grad():
+        for tensor, value in given.values():
+            parameter, precise = parameters.get(id(tensor)), sharding.shard_like(tensor, value.detach())
+            if parameter and parameter.layout.storage.master_weights and tensor.dtype in HALF_DTYPES:
+                _load_master(optimizer, parameter, precise)
+            else:
+                sharding.local(tensor).copy_(precise)
+    if others := {key: value for key, value in state_dict.items() if not isinstance(live[key], Tensor)}:
+        model.load_state_dict(others, strict=False)
+
+
+def _check_value(key: str, tensor: Tensor, value: Any) -> None:
+    if not isinstance(value, Tensor) or value.shape != tensor.shape or value.is_meta or value.layout != torch.strided:
+        raise ValueError(
+            f"the state dict's {key!r} must be a dense tensor of shape {tuple(tensor.shape)}. "
+            "Pass the weights of this model. Nothing was changed."
+        )
+    if sharding.placement_of(value) not in (None, sharding.placement_of(tensor)):
+        raise ValueError(f"the state dict's {key!r} is not distributed as the model's is. Pass its full_tensor().")
+    if tensor.is_meta:
+        raise ValueError(f"the model's {key!r} has no memory behind it. Call to_empty() before making the optimizer.")
+
+
+def _load_master(optimizer: "FusedOptimizer", parameter: Parameter, precise: Tensor) -> None:
+    tensor, state = parameter.tensor, optimizer.state[parameter.tensor]
+    key, other = (LOW_KEY, "master") if LOW_KEY in parameter.expected else ("master", LOW_KEY)
+    # Into the tensor that is there, whose address a CUDA graph may hold.
+    if getattr(state.get(key), "dtype", None) != parameter.expected[key].dtype:
+        state |= conversion.new_master(parameter, None, masters.NEAREST)
+    state.pop(other, None)
+    if key == LOW_KEY:
+        masters.split(precise, sharding.local(tensor), sharding.local(state[key]))
+    else:
+        rounding = optimizer._roundings[tensor] = masters.rounding_of(optimizer.param_groups[parameter.group])
+        masters.rewrite(sharding.local(tensor), sharding.local(state[key]).copy_(precise), rounding)
+
+
+def init_from_master(optimizer: "FusedOptimizer") -> None:
+    _require_masters(optimizer)
+    restorable = []
+    for parameter in optimizer._parameters(optimizer.param_groups):
+        state = optimizer.state.get(parameter.tensor, {})
+        if state and LOW_KEY in parameter.expected:
+            raise ValueError(
+                f"with master_bits, {parameter.label} is itself the upper half of its master, so the optimizer cannot "
+                "restore it. Load the model's checkpoint."
+            )
+        if "master" in state and "master" in parameter.expected:
+            check_tensor(parameter.label, sharding.local(parameter.tensor))
+            optimizer._complete_state(parameter, state)
+            restorable.append((parameter, parameter.checked_state(state)["master"]))
+    for parameter, master in restorable:
+        rounding = optimizer._rounding_of(parameter.tensor, optimizer.param_groups[parameter.group])
+        masters.rewrite(sharding.local(parameter.tensor), master, rounding)
+
+
+def _require_masters(optimizer: "FusedOptimizer") -> None:
+    if not any(read_storage(group).master_weights for group in optimizer.param_groups):
+        raise ValueError("there are no masters. Construct the optimizer with master_weights=True or master_bits=24.")
+
+
+def _parameters_in(optimizer: "FusedOptimizer", live: Mapping[str, Any]) -> dict[int, Parameter]:
+    parameters = {id(each.tensor): each for each in optimizer._parameters(optimizer.param_groups)}
+    if parameters.keys().isdisjoint(map(id, live.values())):
+        raise ValueError("the model has none of the optimizer's parameters. Pass the model that it was made for.")
+    return parameters
