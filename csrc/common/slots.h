@@ -37,27 +37,39 @@ template <int ITEMS> struct BlockShare {
     Floats values[at_least_1(SLOT_COUNT)][ITEMS];
     Bits codes[at_least_1(SLOT_COUNT)][ITEMS];
     Bits headers[at_least_1(SLOT_COUNT)];
+    bool is_usual[at_least_1(SLOT_COUNT)];
 };
 
-// A Team is all the workers of one block: join(extent) gives each the block's, and index(item) says which elements
-// an item of this worker's share holds.
-template <class F, int SLOT, int ITEMS, class Team>
-static inline void encode_slot(OPFORGE_LOCAL BlockShare<ITEMS>* share, NoiseKeys keys, Team team, Blocked<true>) {
+// A Team is all the workers of one block. join(extent) gives each the block's, is_usual<S>(extent) gives all the same
+// answer, and index(item) says which elements an item of this worker's share holds.
+template <class F, int SLOT, bool HASTY, int ITEMS, class Team>
+static inline bool try_to_encode(OPFORGE_LOCAL BlockShare<ITEMS>* share, NoiseKeys keys, Team team) {
     typedef SlotOf<F, SLOT> S;
     constexpr int PARTNER = partner_of<F, SLOT>();
+    Floats kept[ITEMS];
     Extent extent = {~Bits(), Bits()};
     OPFORGE_UNROLL
     for (int item = 0; item < ITEMS; ++item) {
         const Coded partner = PARTNER == SLOT ? Coded() : Coded{share->codes[PARTNER][item], share->headers[PARTNER]};
-        share->values[SLOT][item] = S::kept(share->values[SLOT][item], partner);
-        extent = joined(extent, S::extent(share->values[SLOT][item]));
+        kept[item] = S::kept(share->values[SLOT][item], partner, HASTY);
+        extent = joined(extent, S::extent(kept[item], HASTY));
     }
-    const Bits header = share->headers[SLOT] = S::header_for(team.template join<S::HAS_LOW>(extent));
+    extent = team.template join<S::HAS_LOW>(extent);
+    if (HASTY && !team.template is_usual<S>(extent)) return false;
+    const Bits header = share->headers[SLOT] = S::header_for(extent);
     OPFORGE_UNROLL
     for (int item = 0; item < ITEMS; ++item) {
         const Bits noise = draw_evenly(ElementNoise{keys, team.index(item), 1 + SLOT});
-        share->codes[SLOT][item] = S::encode(share->values[SLOT][item], header, noise);
+        share->codes[SLOT][item] = S::encode(kept[item], header, noise, HASTY);
     }
+    return true;
+}
+
+template <class F, int SLOT, int ITEMS, class Team>
+static inline void encode_slot(OPFORGE_LOCAL BlockShare<ITEMS>* share, NoiseKeys keys, Team team, Blocked<true>) {
+    constexpr int PARTNER = partner_of<F, SLOT>();
+    share->is_usual[SLOT] = (PARTNER == SLOT || share->is_usual[PARTNER]) && try_to_encode<F, SLOT, true>(share, keys, team);
+    if (!share->is_usual[SLOT]) try_to_encode<F, SLOT, false>(share, keys, team);
 }
 
 template <class F, int SLOT, int ITEMS, class Team>

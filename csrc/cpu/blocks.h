@@ -17,6 +17,8 @@ struct LaneTeam {
         }
         return {Bits() + low, Bits() + high};
     }
+
+    template <class S> static bool is_usual(Extent block) { return S::is_usual(block.low[0], block.high[0]); }
 };
 
 // Calls compute(at, span) for each vector from `begin`, which starts a block, and stores those slots of its results.

@@ -25,6 +25,7 @@ typedef u16 Halves __attribute__((vector_size(2 * LANES)));
 template <class To, class From> static inline To convert(From value) { return __builtin_convertvector(value, To); }
 static inline Bits to_bits(Floats value) { return (Bits)value; }
 static inline Floats from_bits(Bits bits) { return (Floats)bits; }
+static inline Bits shifted_left(Bits value, Bits shift) { return value << shift; }
 
 static inline Floats reciprocal(Floats value) { return 1.0f / value; }
 static inline double square_root(double value) { return __builtin_sqrt(value); }

@@ -22,6 +22,9 @@ template <class F, int LENGTH, int PACKS> struct BlockTeam {
             }
             return own;
         }
+
+        // For the warp's other blocks too, which take part in the same shuffles.
+        template <class S> static bool is_usual(Extent block) { return __all_sync(~0u, S::is_usual(block.low, block.high)); }
     };
 
     void keep(const Values<typename F::Scalar>& v, int item) {

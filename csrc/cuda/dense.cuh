@@ -72,7 +72,7 @@ static inline void each_element(const Prepared<F>& c, const Tensor& t, const voi
 // Here a thread cannot finish alone, so tails and unaligned tensors differ only in how they are loaded and stored.
 template <class F, class Pass>
 static inline void update_blocks(const Prepared<F>& c, const Tensor& t, const void* grad, i64 chunk) {
-    constexpr int LENGTH = 16 / widest_operand<F>(), PACKS = OPFORGE_CHUNK / THREADS / LENGTH;
+    constexpr int LENGTH = 16 / widest_operand<F>(), PACKS = OPFORGE_CHUNK / THREADS_FOR_BLOCKS / LENGTH;
     typedef BlockTeam<F, LENGTH, PACKS> Team;
     const i64 start = (chunk - t.first_chunk) * OPFORGE_CHUNK;
     const bool whole = start + OPFORGE_CHUNK <= t.size && Packs<F, LENGTH>::fit(t, grad);
@@ -106,7 +106,7 @@ template <class F, class Pass> static inline void update_dense(const Job& job, i
     const Tensor t = job.tensors[owner];
     const void* grad = job.grads[owner];
     if (!c.active) return;
-    if constexpr (writes_blocks<F>(Pass::WRITES)) {
+    if constexpr (F::BLOCKED) {
         update_blocks<F, Pass>(c, t, grad, chunk);
     } else {
         each_element<F, Pass, false>(c, t, grad, chunk, [](const auto&) {});

@@ -2,7 +2,9 @@
 #pragma once
 #include "../common/table.h"
 
-enum { THREADS = 256, WARP = 32 };  // as in ops/runtime/drivers/cuda.py
+// As in ops/runtime/drivers/cuda.py. Fewer threads update a chunk of 8-bit state: each then has more elements over
+// which to spread its work on the block's header.
+enum { THREADS = 256, THREADS_FOR_BLOCKS = 128, WARP = 32 };
 
 template <int BYTES> struct Word { typedef uint4 Type; };
 template <> struct Word<8> { typedef uint2 Type; };

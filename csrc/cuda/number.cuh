@@ -24,6 +24,13 @@ static inline Bits widen_bytes(Bytes raw) { return raw; }
 static inline Bytes low_bytes(Bits bits) { return Bytes(bits); }
 static inline Halves upper_halves(Bits bits) { return Halves(bits >> 16); }
 
+// As a product, because a GPU has more units that multiply than that shift. The compiler must not see through it.
+static inline Bits shifted_left(Bits value, Bits shift) {
+    Bits factor;
+    asm("shl.b32 %0, %1, %2;" : "=r"(factor) : "r"(1u), "r"(shift));
+    return value * factor;
+}
+
 // Of a normal number whose reciprocal is normal too.
 static inline float reciprocal(float value) {
     float result;

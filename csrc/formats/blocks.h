@@ -5,8 +5,10 @@
 //   decode      a code's value
 //   kept        what is quantized in the place of a value
 //   extent      what one such number asks of its block's header; `low` matters only if HAS_LOW
+//   is_usual    whether a block's hasty extent shows that it has no value that needs a code of its own
 //   header_for  the header, from the block's joined extents
 //   encode      the code, rounded up with a probability that leaves no bias
+// With `hasty`, a member leaves out the tests for those values, which would cost a quarter of a step's instructions.
 #pragma once
 #include "../common/noise.h"
 
@@ -39,41 +41,46 @@ template <bool SIGNED> struct Grid {
     static Bits shift_of(Bits header) { return header & 31u; }
 
     // The magnitude's bits, but for zero, which gives the point just below the block's smallest value.
-    static Bits level_of(Coded x) {
+    static Bits level_of(Coded x, bool hasty = false) {
         const Bits code = SIGNED ? x.code & u32(TOP) : x.code;
-        return code == u32(TOP) ? Bits() + u32(INFINITY_BITS) : origin_of(x.header) + (code << shift_of(x.header));
+        const Bits level = origin_of(x.header) + shifted_left(code, shift_of(x.header));
+        return hasty ? level : (code == u32(TOP) ? Bits() + u32(INFINITY_BITS) : level);
     }
 
     static Floats decode(Coded own, Coded) {
-        const Bits bits = (SIGNED ? own.code & u32(TOP) : own.code) == 0u ? Bits() : level_of(own);
+        const Bits level = level_of(own), bits = (SIGNED ? own.code & u32(TOP) : own.code) == 0u ? Bits() : level;
         return from_bits(SIGNED ? bits | (own.code >> 7 << 31) : bits);
     }
 
-    static Floats kept(Floats value, Coded) { return value; }
+    static Floats kept(Floats value, Coded, bool) { return value; }
 
-    // Counted from the smallest normal number. Zeros and subnormals wrap around, and lie past ORDINARY as inf does.
-    static Extent extent(Floats value) {
-        const Bits place = magnitude_bits(value) - u32(SMALLEST_NORMAL_BITS);
-        return {place, place < u32(ORDINARY) ? place : Bits()};
+    static Extent extent(Floats value, bool hasty) {
+        const Bits bits = hasty && !SIGNED ? to_bits(value) : magnitude_bits(value);
+        const auto counts = bits - u32(SMALLEST_NORMAL_BITS) < u32(ORDINARY);
+        return hasty ? Extent{bits, bits} : Extent{counts ? bits : ~Bits(), counts ? bits : Bits()};
     }
+
+    static bool is_usual(u32 low, u32 high) { return low >= SMALLEST_NORMAL_BITS && high < INFINITY_BITS; }
 
     // The points are multiples of their spacing, so a value stays on the grid when the block's ends move.
     static Bits header_for(Extent block) {
-        Bits span = block.high - smaller_of(block.low, block.high);
+        const Bits high = larger_of(block.high, Bits() + u32(SMALLEST_NORMAL_BITS));
+        Bits span = high - smaller_of(block.low, high);
         if (SIGNED) span = smaller_of(span, Bits() + (120u << 23));  // as far as 7 bits reach
         // A little more than span / 2^CODE_BITS, which leaves room for the rounding at both ends.
         const Bits spacing = (span >> u32(CODE_BITS)) + (span >> (2 * CODE_BITS - 3));
         const Bits exponent = to_bits(convert<Floats>(spacing)) >> 23;
         const Bits shift = smaller_of(larger_of(exponent, Bits() + 138u), Bits() + 149u) - 126u;  // from 12 to 23
-        return ((((block.high - span + u32(SMALLEST_NORMAL_BITS)) >> shift) - 1u) << shift) | shift;
+        return ((((high - span) >> shift) - 1u) << shift) | shift;
     }
 
-    static Bits encode(Floats value, Bits header, Bits noise) {
-        const Bits bits = magnitude_bits(value), origin = origin_of(header), shift = shift_of(header);
+    static Bits encode(Floats value, Bits header, Bits noise, bool hasty) {
+        const Bits bits = hasty && !SIGNED ? to_bits(value) : magnitude_bits(value);
+        const Bits origin = origin_of(header), shift = shift_of(header);
         const Bits within = SIGNED ? larger_of(bits, origin + ((Bits() + 1u) << shift)) : bits;
         const Bits rounded = (within + (noise >> (32u - shift)) - origin) >> shift;
         const Bits special = bits < u32(INFINITY_BITS) ? Bits() : Bits() + u32(TOP);
-        const Bits code = bits - u32(SMALLEST_NORMAL_BITS) < u32(ORDINARY) ? rounded : special;
+        const Bits code = hasty ? rounded : (bits - u32(SMALLEST_NORMAL_BITS) < u32(ORDINARY) ? rounded : special);
         return SIGNED ? code | (to_bits(value) >> 31 << 7) : code;
     }
 };
@@ -86,21 +93,29 @@ template <int OVER> struct Linear {
     enum { STOCHASTIC = 1, BLOCKED = 1, PARTNER = OVER, HAS_LOW = 0 };
 
     // Within 7% of the root, and the same on every machine.
-    static Floats root_of(Coded partner) { return from_bits((Grid<false>::level_of(partner) >> 1) + 0x1fc00000u); }
+    static Floats root_of(Coded partner, bool hasty) {
+        return from_bits((Grid<false>::level_of(partner, hasty) >> 1) + 0x1fc00000u);
+    }
 
     static Floats decode(Coded own, Coded partner) {
-        const Floats value = (from_bits(own.code | 0x4b000000u) - 8388735.0f) * from_bits(own.header);  // 2^23 + 127
-        return own.code == 255u ? from_bits(Bits() + 0x7fc00000u) : (OVER < 0 ? value : value * root_of(partner));
+        const Floats units = (from_bits(own.code | 0x4b000000u) - 8388735.0f) * from_bits(own.header);  // 2^23 + 127
+        const Floats value = OVER < 0 ? units : units * root_of(partner, false);
+        return own.code == 255u ? from_bits(Bits() + 0x7fc00000u) : value;
     }
 
     // Beside an infinite square it is 0, as the rule's own quotient is.
-    static Floats kept(Floats value, Coded partner) {
-        return OVER < 0 ? value : value * (partner.code == 255u ? Floats() : reciprocal(root_of(partner)));
+    static Floats kept(Floats value, Coded partner, bool hasty) {
+        if (OVER < 0) return value;
+        const Floats factor = reciprocal(root_of(partner, hasty));
+        return value * (hasty ? factor : (partner.code == 255u ? Floats() : factor));
     }
 
-    static Extent extent(Floats value) {
-        return {Bits(), magnitude_bits(value) < u32(INFINITY_BITS) ? magnitude_bits(value) : Bits()};
+    static Extent extent(Floats value, bool hasty) {
+        const Bits bits = magnitude_bits(value);
+        return {Bits(), hasty ? bits : (bits < u32(INFINITY_BITS) ? bits : Bits())};
     }
+
+    static bool is_usual(u32, u32 high) { return high < INFINITY_BITS; }
 
     // No smaller than 2^-116, so that the scale has a reciprocal.
     static Bits header_for(Extent block) {
@@ -108,8 +123,8 @@ template <int OVER> struct Linear {
     }
 
     // Between 256 and 512 a float's last 23 bits are a byte and 15 bits of fraction.
-    static Bits encode(Floats value, Bits header, Bits noise) {
+    static Bits encode(Floats value, Bits header, Bits noise, bool hasty) {
         const Bits code = ((to_bits(value * reciprocal(from_bits(header)) + 383.0f) + (noise >> 17)) >> 15) & 255u;
-        return magnitude_bits(value) < u32(INFINITY_BITS) ? code : Bits() + 255u;
+        return hasty ? code : (magnitude_bits(value) < u32(INFINITY_BITS) ? code : Bits() + 255u);
     }
 };

@@ -21,6 +21,9 @@ struct BlockTeam {
     }
 
     template <bool HAS_LOW> Extent join(Extent own) const { return {HAS_LOW ? ~largest(~own.low) : 0u, largest(own.high)}; }
+
+    // The group's other blocks wait at the same barriers, so they would all have to agree.
+    template <class S> bool is_usual(Extent) const { return false; }
 };
 
 static inline void keep(thread BlockShare<BLOCK_ITEMS>* share, int item, Values<float> v) {

@@ -22,6 +22,7 @@ static inline Bits to_bits(Floats value) { return as_type<Bits>(value); }
 static inline Floats from_bits(Bits bits) { return as_type<Floats>(bits); }
 static inline float square_root(float value) { return metal::precise::sqrt(value); }
 static inline float reciprocal(float value) { return 1.0f / value; }
+static inline Bits shifted_left(Bits value, Bits shift) { return value << shift; }
 static inline Bits widen_bytes(Bytes raw) { return raw; }
 static inline Bytes low_bytes(Bits bits) { return Bytes(bits); }
 static inline Halves upper_halves(Bits bits) { return Halves(bits >> 16); }

@@ -60,6 +60,11 @@ template <class T> static inline T __shfl_xor_sync(unsigned mask, T value, int f
     return __shfl_sync(mask, value, threadIdx.x ^ flipped);
 }
 
+static inline int __all_sync(unsigned mask, int vote) {
+    for (int flipped = 1; flipped < 32; flipped *= 2) vote = __shfl_xor_sync(mask, vote, flipped) && vote;
+    return vote;
+}
+
 // Numbers. The functions from exp on are the C library's, whose last bit may differ from a GPU's.
 
 #define STAND_IN_CAST(name, To, From) \
@@ -87,6 +92,8 @@ STAND_IN_UNARY(exp) STAND_IN_UNARY(log) STAND_IN_UNARY(tanh) STAND_IN_BINARY(ata
 
 static inline float ptx_cvt_f32_f16(unsigned short bits) { return stand_in_widen(bits); }
 static inline unsigned short ptx_cvt_rn_f16_f32(float value) { return value != value ? 0x7fff : stand_in_narrow(value); }
+
+static inline unsigned ptx_shl_b32(unsigned value, unsigned shift) { return value << shift; }
 
 // These are exact here, and within two units in the last place on a GPU.
 static inline float ptx_rcp_approx_ftz_f32(float value) { return 1 / value; }

@@ -20,6 +20,7 @@ from .table import TableLaunch
 
 # As in csrc/cuda.
 THREADS = 256
+_THREADS_FOR_BLOCKS = 128
 _WARP = 32
 _COLUMNS_PER_THREAD = 4
 _SMALL_PARCEL_BYTES = 8 * 500
@@ -39,6 +40,7 @@ class CudaLaunch(TableLaunch):
             "reduce": self.tensor_count,
             self.kernels["prepare"]: -(-self.tensor_count // THREADS),
         }
+        self._encoder = self.kernels["update"] if self.variant.blocked and not self.variant.rows else None
 
     def positions_per_chunk(self, width: int, band_rows: int) -> int:
         team = 1 << (-(-width // _COLUMNS_PER_THREAD) - 1).bit_length()
@@ -66,7 +68,8 @@ class CudaLaunch(TableLaunch):
 
     def _launch(self, kernel: str, blocks: int, argument: bytes, done: Done = int) -> None:
         if blocks:
-            self.library.launch(kernel, (blocks, 1, 1), (THREADS, 1, 1), _OneArgument(argument), 0, done)
+            threads = _THREADS_FOR_BLOCKS if kernel == self._encoder else THREADS
+            self.library.launch(kernel, (blocks, 1, 1), (threads, 1, 1), _OneArgument(argument), 0, done)
         else:
             done()
 

@@ -173,10 +173,13 @@ def _address(tensor: Tensor | None) -> int:
 
 def _tensor_entry(operands: Operands, first_chunk: int, group: int) -> tuple[int, ...]:
     member, state, slots = operands.member, operands.state, [slot.data_ptr() for slot in operands.slots] or [0]
+    headers = [0] * len(slots)
+    for at, tensor in operands.headers.items() if member.kind.variant.blocked else ():
+        headers[at] = tensor.data_ptr()
     return (
         *map(_address, (operands.param, operands.master, state.get("output"), state.get("step"))),
         *slots,
-        *map(_address, map(operands.headers.get, range(len(slots)))),
+        *headers,
         *(operands.param.numel(), first_chunk, *member.whole),
         *(group, operands.index, member.tensor_key, member.master_key),
     )
