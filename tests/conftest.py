@@ -14,6 +14,7 @@ settings.load_profile("seeded")
 NOT_ON_THE_CUDA_STAND_IN = {
     "test_bad_input.py",
     "test_checkpoints.py",
+    "test_compact_checkpoints.py",
     "test_a_compiled_training_step_equals_eager_and_compiles_once",
     "test_ten_thousand_steps_in_flat_memory",
     "test_tensors_larger_than_a_fallback_batch",

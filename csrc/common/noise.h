@@ -37,10 +37,10 @@ static inline Bits draw(ElementNoise of) {
 
 // 32 bits for the compact formats, at the cost of one addition. From step to step an element's noise moves by an
 // irrational part of its range, so that it covers the range more evenly than a hash would.
-static inline Bits draw_evenly(ElementNoise of) {
+static inline Bits draw_evenly(ElementNoise of, u32 elements_later = 0) {
     // The fractions of the roots of 2 and 3, of the golden ratio, and of the root of 7.
     const u32 stride = of.field & 2u ? (of.field & 1u ? 0xa54ff53bu : 0x9e3779b9u) : (of.field & 1u ? 0xbb67ae85u : 0x6a09e667u);
-    return (of.index + of.keys.turn) * stride;
+    return (of.index + of.keys.turn) * stride + elements_later * stride;
 }
 
 // Independent of step and position, so that a parameter stays a pure function of its master.

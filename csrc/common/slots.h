@@ -41,7 +41,7 @@ template <int ITEMS> struct BlockShare {
 };
 
 // A Team is all the workers of one block. join(extent) gives each the block's, is_usual<S>(extent) gives all the same
-// answer, and index(item) says which elements an item of this worker's share holds.
+// answer, and an item of this worker's share holds the elements first_index() + offset(item).
 template <class F, int SLOT, bool HASTY, int ITEMS, class Team>
 static inline bool try_to_encode(OPFORGE_LOCAL BlockShare<ITEMS>* share, NoiseKeys keys, Team team) {
     typedef SlotOf<F, SLOT> S;
@@ -59,7 +59,7 @@ static inline bool try_to_encode(OPFORGE_LOCAL BlockShare<ITEMS>* share, NoiseKe
     const Bits header = share->headers[SLOT] = S::header_for(extent);
     OPFORGE_UNROLL
     for (int item = 0; item < ITEMS; ++item) {
-        const Bits noise = draw_evenly(ElementNoise{keys, team.index(item), 1 + SLOT});
+        const Bits noise = draw_evenly(ElementNoise{keys, team.first_index(), 1 + SLOT}, team.offset(item));
         share->codes[SLOT][item] = S::encode(kept[item], header, noise, HASTY);
     }
     return true;

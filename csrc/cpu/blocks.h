@@ -5,7 +5,8 @@
 struct LaneTeam {
     i64 first;
 
-    Bits index(int item) const { return indices_from(first) + u32(item * LANES); }
+    Bits first_index() const { return indices_from(first); }
+    static u32 offset(int item) { return item * LANES; }
 
     template <bool HAS_LOW> static Extent join(Extent own) {
         u32 lows[LANES], highs[LANES], low = ~0u, high = 0;

@@ -13,7 +13,8 @@ template <class F, int LENGTH, int PACKS> struct BlockTeam {
     struct Workers {
         u32 first;
 
-        u32 index(int item) const { return first + item / LENGTH * STRIDE + item % LENGTH; }
+        u32 first_index() const { return first; }
+        static u32 offset(int item) { return item / LENGTH * STRIDE + item % LENGTH; }
 
         template <bool HAS_LOW> static Extent join(Extent own) {
             OPFORGE_UNROLL
@@ -34,7 +35,7 @@ template <class F, int LENGTH, int PACKS> struct BlockTeam {
     void forget_from(i64 end) {
         OPFORGE_UNROLL
         for (int item = 0; item < LENGTH * PACKS; ++item) {
-            if (first + Workers{0}.index(item) >= end) keep({}, item);
+            if (first + Workers::offset(item) >= end) keep({}, item);
         }
     }
 

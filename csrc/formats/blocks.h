@@ -7,7 +7,7 @@
 //   extent      what one such number asks of its block's header; `low` matters only if HAS_LOW
 //   is_usual    whether a block's hasty extent shows that it has no value that needs a code of its own
 //   header_for  the header, from the block's joined extents
-//   encode      the code, rounded up with a probability that leaves no bias
+//   encode      the code, in the lowest byte, rounded up with a probability that leaves no bias
 // With `hasty`, a member leaves out the tests for those values, which would cost a quarter of a step's instructions.
 #pragma once
 #include "../common/noise.h"
@@ -41,10 +41,10 @@ template <bool SIGNED> struct Grid {
     static Bits shift_of(Bits header) { return header & 31u; }
 
     // The magnitude's bits, but for zero, which gives the point just below the block's smallest value.
-    static Bits level_of(Coded x, bool hasty = false) {
+    static Bits level_of(Coded x) {
         const Bits code = SIGNED ? x.code & u32(TOP) : x.code;
         const Bits level = origin_of(x.header) + shifted_left(code, shift_of(x.header));
-        return hasty ? level : (code == u32(TOP) ? Bits() + u32(INFINITY_BITS) : level);
+        return code == u32(TOP) ? Bits() + u32(INFINITY_BITS) : level;
     }
 
     static Floats decode(Coded own, Coded) {
@@ -94,7 +94,9 @@ template <int OVER> struct Linear {
 
     // Within 7% of the root, and the same on every machine.
     static Floats root_of(Coded partner, bool hasty) {
-        return from_bits((Grid<false>::level_of(partner, hasty) >> 1) + 0x1fc00000u);
+        const Bits origin = Grid<false>::origin_of(partner.header), shift = Grid<false>::shift_of(partner.header);
+        if (hasty) return from_bits((origin >> 1) + 0x1fc00000u + shifted_left(partner.code, shift - 1u));
+        return from_bits((Grid<false>::level_of(partner) >> 1) + 0x1fc00000u);
     }
 
     static Floats decode(Coded own, Coded partner) {
@@ -124,7 +126,7 @@ template <int OVER> struct Linear {
 
     // Between 256 and 512 a float's last 23 bits are a byte and 15 bits of fraction.
     static Bits encode(Floats value, Bits header, Bits noise, bool hasty) {
-        const Bits code = ((to_bits(value * reciprocal(from_bits(header)) + 383.0f) + (noise >> 17)) >> 15) & 255u;
+        const Bits code = (to_bits(value * reciprocal(from_bits(header)) + 383.0f) + (noise >> 17)) >> 15;
         return hasty ? code : (magnitude_bits(value) < u32(INFINITY_BITS) ? code : Bits() + 255u);
     }
 };

@@ -9,7 +9,8 @@ struct BlockTeam {
     u32 lane;
     threadgroup u32* scratch;
 
-    u32 index(int item) const { return u32(first) + item * BLOCK_TEAM; }
+    u32 first_index() const { return u32(first); }
+    static u32 offset(int item) { return item * BLOCK_TEAM; }
 
     u32 largest(u32 own) const {
         scratch[lane] = own;
