@@ -27,7 +27,7 @@ from workloads import WORKLOADS
 
 HYPERPARAMETERS = {"lr": 1e-3, "weight_decay": 0.01}
 CHECKED_TENSORS, CHECKED_STEPS = 9, 3
-TOLERANCE = 0.2
+TOLERANCE = 0.1
 """Of a tensor's norm. Two runs may round every code and every bf16 weight differently, and squares can have 2 bits."""
 
 

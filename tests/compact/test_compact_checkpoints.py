@@ -99,7 +99,7 @@ def assert_converted(optimizer, before):
             assert ((actual[name] - value).abs() <= step * 0.501).all(), name
 
 
-@pytest.mark.parametrize("old, new", itertools.permutations(FORMATS, 2))
+@pytest.mark.parametrize("old, new", list(itertools.permutations(FORMATS, 2)))
 @pytest.mark.parametrize("how", ["loaded", "switched"])
 def test_state_takes_the_format_that_the_options_ask_for(old, new, how):
     source, params = trained(**FORMATS[old])

@@ -126,7 +126,7 @@ def decode_as_the_manual_says(state, name, index):
     return math.nan if code == 255 else (code - 127) * as_float(header) * root
 
 
-@pytest.mark.parametrize("shown, name", enumerate(ENCODINGS))
+@pytest.mark.parametrize("shown, name", list(enumerate(ENCODINGS)))
 def test_every_backend_reads_the_same_bytes_as_the_same_values(backend, shown, name):
     with BACKENDS[0].active():
         source, source_param = stored(BACKENDS[0], with_specials(spread(1, -20, 30, 0.01)))

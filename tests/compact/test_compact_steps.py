@@ -9,7 +9,7 @@ import torch
 from released.programs.adabelief import AdaBelief
 from support.cases import ADAMW, CASE, over
 from support.checking import assert_same_bits, clone_params, everything, exact, give_grads, make_params, run_steps
-from support.compact import BLOCK, COMPACT, EIGHT_BIT, CheckedCompact, encodings
+from support.compact import BLOCK, COMPACT, EIGHT_BIT, CheckedCompact, encodings, quantization_step
 from support.traced import ADABELIEF, CAUTIOUS, FACTORED
 
 from opforge import ops
@@ -168,29 +168,34 @@ def test_one_bad_gradient_spoils_what_it_does_in_fp32_and_no_more(backend, poiso
     assert (ours - theirs).nan_to_num().abs().max() < 0.1
 
 
-def test_moments_decay_by_less_than_a_code_a_step(backend):
+@pytest.mark.parametrize("spread", [0.05, 2.0])
+def test_moments_decay_by_less_than_a_code_a_step(backend, spread):
+    """Rounded to nearest they would not move at all. Squares end up to a code low for each factor of e."""
     if backend.is_stand_in:
         pytest.skip("too slow there")
     param = torch.zeros(8 * BLOCK, device=backend.device, requires_grad=True)
-    param.grad = (torch.randn(param.shape) * 2).exp().to(backend.device)
+    param.grad = (torch.randn(param.shape) * spread).exp().to(backend.device)
     optimizer = ops.Adam([param], betas=(0.999, 0.999), **EIGHT_BIT)
     optimizer.step()
-    first = optimizer.full_state(param)
+    first = {name: exact(value) for name, value in optimizer.full_state(param).items()}
     param.grad.zero_()
     for _ in range(1000):
         optimizer.step()
-    for name, value in optimizer.full_state(param).items():
-        assert float((value / first[name]).mean()) == pytest.approx(0.999**1000, rel=0.03)
+    ratios = {name: exact(value) / first[name] / 0.999**1000 for name, value in optimizer.full_state(param).items()}
+    code = quantization_step("squares", first["exp_avg_sq"], {}) / first["exp_avg_sq"]
+    assert float(ratios["exp_avg"].mean()) == pytest.approx(1, abs=0.03)
+    assert 1 - code.mean() < ratios["exp_avg_sq"].mean() < 1.01
 
 
 def test_small_steps_add_up_in_a_split_master(backend):
-    param = torch.ones(500, dtype=torch.bfloat16, device=backend.device, requires_grad=True)
+    param = torch.ones(1000, dtype=torch.bfloat16, device=backend.device, requires_grad=True)
     param.grad = torch.ones_like(param)
-    optimizer = ops.FusedSGD([param], lr=1e-6, master_bits=24)  # a fifteenth of the master's last bit
-    for _ in range(300):
+    steps, lr = (64 if backend.is_stand_in else 320), 2.0**-20  # a sixteenth of the master's last bit
+    optimizer = ops.FusedSGD([param], lr=lr, master_bits=24)
+    for _ in range(steps):
         optimizer.step()
-    moved = 1 - exact(optimizer.full_state(param)["master"])
-    assert float(moved.mean()) == pytest.approx(300e-6, rel=0.01) and moved.min() > 250e-6
+    moved = (1 - exact(optimizer.full_state(param)["master"])) / lr
+    assert float(moved.mean()) == pytest.approx(steps, rel=0.01) and (moved - steps).abs().max() <= 2 * 16
 
 
 def bytes_a_parameter(optimizer, param):

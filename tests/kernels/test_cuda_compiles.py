@@ -41,6 +41,14 @@ def test_each_storage_format(target, slots, row_state, precision, output):
     assert f"{variant.symbol}_update".encode() in compile_for(target, builder, program, [variant])
 
 
+@pytest.mark.parametrize("target", ["sm_75", "sm_120"])
+def test_compact_state(target):
+    builder = op_builder.FusedAdamBuilder()
+    (program,) = builder.programs()
+    variant = choose_variant(program, Precision("bfloat16", "bfloat16", "int8", master=True, master_bits=24))
+    assert f"{variant.symbol}_update".encode() in compile_for(target, builder, program, [variant])
+
+
 def test_adam_moves_16_bytes_at_a_time_and_keeps_nothing_in_local_memory():
     builder = op_builder.FusedAdamBuilder()
     (program,) = builder.programs()

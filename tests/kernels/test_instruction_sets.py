@@ -17,6 +17,7 @@ import torch
 from support.backends import ALL_DTYPES, BACKENDS
 from support.cases import CASE
 from support.checking import Checked, assert_same_bits, everything, give_grads, make_params
+from support.compact import COMPACT, EIGHT_BIT, CheckedCompact
 
 from opforge.op_builder.toolchains import cpu_isa
 from opforge.op_builder.toolchains.host import HostToolchain
@@ -39,6 +40,9 @@ def elementwise_results():
         for dtype in ALL_DTYPES:
             params = make_params([(size,) for size in range(1, 35)], CPU, dtype)
             groups.append({"params": [*params, torch.nn.Parameter(edge_values(dtype))], **options})
+    for options in (COMPACT, {**EIGHT_BIT, "master_bits": 32}):
+        params = make_params([(1,), (127,), (129,), (300,)], CPU, torch.bfloat16)
+        groups.append({"params": [*params, torch.nn.Parameter(edge_values(torch.bfloat16))], **options})
     optimizer = CASE["amsgrad"].make(groups, lr=1e-5, weight_decay=1e3)
     for _ in range(2):
         give_grads([param for group in groups for param in group["params"]])
@@ -58,6 +62,11 @@ def check_sums_and_rows():
         torch.arange(1500)[None] % 9, torch.randn(1500, 21).round(), table.shape, check_invariants=True
     )
     checked.step()
+
+
+def check_blocks():
+    params = make_params([(0,), (1,), (127,), (129,), (16385,)], CPU, torch.bfloat16)
+    CheckedCompact(CASE["adamw"], CPU, params, **COMPACT).run(2)
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +100,7 @@ import torch, test_instruction_sets as t
 for dtype in (torch.float32, torch.bfloat16):
     t.Checked(t.CASE["adamw"], t.CPU, t.make_params([(n,) for n in range(35)] + [(16385,)], t.CPU, dtype)).run(2)
 t.check_sums_and_rows()
+t.check_blocks()
 """
     environment = os.environ | {
         "CXX": "g++ -fsanitize=address,undefined -fno-sanitize-recover=all",

@@ -9,12 +9,18 @@ import torch
 from support.backends import BACKENDS, needs_cuda
 from support.cases import ADAMW, CASE, each_rule
 from support.checking import Checked, assert_same_bits, clone_params, everything, give_grads, make_params, run_steps
+from support.compact import COMPACT
 
 from opforge import ops
 
 pytestmark = needs_cuda
 SHAPES = [(), (33, 20), (5000,)]
 EVERY_OPTION = {"master_weights": True, "stochastic_rounding": True, "max_grad_norm": 1.0}
+
+
+def skip_if_refused(case, options):
+    if "state_dtype" in options and case.cls._TAKES_SPARSE:
+        pytest.skip("it has no 8-bit state")
 
 
 @pytest.fixture(params=["cuda", "gpu_foreach"])
@@ -37,9 +43,11 @@ def syncs_forbidden():
 
 
 @each_rule
-def test_a_step_never_syncs(case, gpu):
+@pytest.mark.parametrize("storage", [{}, COMPACT], ids=["plain", "compact"])
+def test_a_step_never_syncs(case, gpu, storage):
+    skip_if_refused(case, storage)
     params = make_params(SHAPES, gpu, torch.bfloat16) + make_params(SHAPES, gpu)
-    optimizer = case.make(params, lr=torch.tensor(0.1, device="cuda"), **EVERY_OPTION)
+    optimizer = case.make(params, lr=torch.tensor(0.1, device="cuda"), **EVERY_OPTION, **storage)
     optimizer.grad_scale, optimizer.found_inf = torch.full((), 4.0, device="cuda"), torch.zeros(1, device="cuda")
     for _ in range(3):
         give_grads(params)
@@ -90,8 +98,11 @@ class Trainer:
 
 
 @each_rule
-@pytest.mark.parametrize("options", [{"stochastic_rounding": True}, EVERY_OPTION], ids=["stochastic", "everything"])
+@pytest.mark.parametrize(
+    "options", [{"stochastic_rounding": True}, EVERY_OPTION, COMPACT], ids=["stochastic", "everything", "compact"]
+)
 def test_two_graphs_and_eager_steps_in_between_equal_eager(case, gpu, options):
+    skip_if_refused(case, options)
     params = make_params(SHAPES, gpu, torch.bfloat16) + make_params(SHAPES, gpu)
     eager, graphed = Trainer(case, params, **options), Trainer(case, clone_params(params), **options)
     eager.step()
@@ -216,14 +227,16 @@ def test_a_tensor_moved_to_the_cpu_is_named(gpu, describer, spoilt):
         optimizer.step()
 
 
-@pytest.mark.parametrize("options", [{}, {"stochastic_rounding": True, "max_grad_norm": 1.0}], ids=["plain", "options"])
+@pytest.mark.parametrize(
+    "options", [{}, {"stochastic_rounding": True, "max_grad_norm": 1.0}, COMPACT], ids=["plain", "options", "compact"]
+)
 @pytest.mark.parametrize("case", [ADAMW, CASE["lamb"]], ids=lambda case: case.id)
 def test_temporary_memory_is_bounded(case, gpu, options):
     params = [torch.nn.Parameter(torch.randn(size, device="cuda").bfloat16()) for size in [2**26] + [2**16] * 200]
     optimizer = case.make(params, **options)
     for param in params:
         param.grad = torch.randn_like(param)
-    state = 2 * sum(param.nbytes for param in params) + 512 * len(params)
+    state = (3.0625 if options is COMPACT else 4) * sum(param.numel() for param in params) + 512 * len(params)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     optimizer.step()

@@ -9,14 +9,15 @@ from pathlib import Path
 import pytest
 import torch
 from support.cases import CASE
-from support.checking import assert_same_bits, clone_params, everything
+from support.checking import assert_same_bits, clone_params, everything, exact
+from support.compact import COMPACT, EIGHT_BIT, encodings, quantization_step
 
 from opforge import ops
 from opforge.ops.checkpoint import FORMAT
 
 FOLDER = Path(__file__).parents[1] / "checkpoints"
 MASTERS = {"master_weights": True, "stochastic_rounding": True, "seed": 3}
-SAVED = {
+PLAIN = {
     "adamw": {},
     "amsgrad": MASTERS,
     "transformers": {"stochastic_rounding": True, "grad_multiplier": 0.5},
@@ -29,6 +30,16 @@ SAVED = {
     "adagrad": {},
     "nesterov": MASTERS,
 }
+IN_BLOCKS = {
+    "adamw": COMPACT,
+    "amsgrad": {**EIGHT_BIT, "master_bits": 32, "seed": 3},
+    "lamb_apex": {**EIGHT_BIT, "stochastic_rounding": True},
+    "lion": COMPACT,
+    "adagrad": EIGHT_BIT,
+    "row_wise": {"master_bits": 24},
+}
+SAVED = {1: PLAIN, 2: IN_BLOCKS}
+SHAPES = [(3, 128), (5, 50)]
 
 
 def step_with(optimizer, grads):
@@ -39,23 +50,31 @@ def step_with(optimizer, grads):
 
 def save_current_format():
     records = {}
-    for name, options in SAVED.items():
-        params = [torch.nn.Parameter(torch.randn(3, 8, dtype=dtype)) for dtype in (torch.float32, torch.bfloat16)]
+    for name, options in SAVED[FORMAT].items():
+        params = [torch.randn(SHAPES[0]).requires_grad_(), torch.randn(SHAPES[1]).bfloat16().requires_grad_()]
         optimizer = CASE[name].make(list(zip(["full", "half"], params, strict=True)), **options)
         grads = [torch.randn_like(param) for param in params]
         step_with(optimizer, grads)
         record = {"class": type(optimizer).__name__, "params": clone_params(params), "grads": grads}
         record |= {"checkpoint": copy.deepcopy(optimizer.state_dict()), "loaded": everything(optimizer)}
+        record["decoded"] = [optimizer.full_state(param) for param in params]
         step_with(optimizer, grads)
         records[name] = record | {"stepped": everything(optimizer)}
     with (FOLDER / f"format{FORMAT}.pt").open("xb") as file:
         torch.save(records, file)
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-@pytest.mark.parametrize("name", SAVED)
-def test_opens_whole_and_takes_the_same_next_step(backend, version, name):
-    record = torch.load(FOLDER / f"format{version}.pt", weights_only=True)[name]
+def record_of(version, name):
+    return torch.load(FOLDER / f"format{version}.pt", weights_only=True)[name]
+
+
+def test_every_format_has_samples():
+    assert list(SAVED) == list(range(1, FORMAT + 1))
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_opens_whole_and_takes_the_same_next_step(backend, name):
+    record = record_of(1, name)
     optimizer = getattr(ops, record["class"])(clone_params(record["params"], backend.device))
     optimizer.load_state_dict(record["checkpoint"])
     assert_same_bits(everything(optimizer), record["loaded"])
@@ -69,6 +88,45 @@ def test_opens_whole_and_takes_the_same_next_step(backend, version, name):
         stepped["1.param"], expected["1.param"] = stepped["1.param"][same], expected["1.param"][same]
     # Far below one step of bf16, so that a change in the rounding noise would show.
     torch.testing.assert_close(stepped, expected, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", [name for name in PLAIN if not CASE[name].cls._TAKES_SPARSE])
+def test_format_1_opens_in_a_compact_optimizer(name):
+    record = record_of(1, name)
+    params = clone_params(record["params"])
+    optimizer = getattr(ops, record["class"])(params, **COMPACT)
+    optimizer.load_state_dict(record["checkpoint"])
+    for index, param in enumerate(params):
+        saved, full = record["checkpoint"]["state"][index], optimizer.full_state(param)
+        assert optimizer.state[param]["step"] == saved["step"] and saved.keys() - {"step"} <= full.keys()
+        decoded = {slot: exact(values) for slot, values in full.items()}
+        assert decoded.keys() - {"master"} == encodings(optimizer.state[param]).keys()
+        for slot, encoding in encodings(optimizer.state[param]).items():
+            expected = exact(saved[slot])
+            assert ((decoded[slot] - expected).abs() <= quantization_step(encoding, expected, decoded)).all()
+        if "master" in saved:
+            torch.testing.assert_close(full["master"], saved["master"], rtol=2**-15, atol=0)
+
+
+@pytest.mark.parametrize("name", IN_BLOCKS)
+def test_format_2_opens_whole_and_takes_the_same_next_step(backend, name):
+    record = record_of(2, name)
+    params = clone_params(record["params"], backend.device)
+    optimizer = getattr(ops, record["class"])(params, **IN_BLOCKS[name])
+    optimizer.load_state_dict(record["checkpoint"])
+    assert_same_bits(everything(optimizer), record["loaded"])
+    assert_same_bits(
+        [{k: v.cpu() for k, v in optimizer.full_state(each).items()} for each in params], record["decoded"]
+    )
+    step_with(optimizer, record["grads"])
+    backend.assert_ran(optimizer)
+    # Backends differ in the last bit of a value, which now and then decides a code. Other noise would change a third.
+    for key, stepped in everything(optimizer).items():
+        expected = record["stepped"][key]
+        if stepped.dtype in (torch.uint8, torch.int8, torch.bfloat16):
+            assert (stepped == expected).float().mean() > 0.97, key
+        elif stepped.is_floating_point():
+            torch.testing.assert_close(stepped, expected, rtol=1e-5, atol=1e-6)
 
 
 if __name__ == "__main__":

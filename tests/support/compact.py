@@ -1,4 +1,4 @@
-"""Checks every element of every step with compact state. As in checking.py, the reference starts from what was stored."""
+"""Checks every element of every step with compact state. The reference starts from what was stored."""
 
 import torch
 
