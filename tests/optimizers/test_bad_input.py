@@ -33,7 +33,7 @@ def test_each_numeric_hyperparameter_is_checked(case, value):
         ({"adam_w_mode": 2}, "adam_w_mode"),
         ({"amsgrad": "no"}, "amsgrad"),
         ({"maximize": "False"}, "maximize"),
-        ({"state_dtype": torch.int8}, "state_dtype"),
+        ({"state_dtype": torch.int32}, "state_dtype"),
         ({"seed": 1.5}, "seed"),
         ({"grad_multiplier": NAN}, "grad_multiplier"),
         ({"max_grad_norm": -1}, "max_grad_norm"),

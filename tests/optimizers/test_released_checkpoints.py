@@ -95,7 +95,16 @@ def test_format_1_opens_in_a_compact_optimizer(name):
     record = record_of(1, name)
     params = clone_params(record["params"])
     optimizer = getattr(ops, record["class"])(params, **COMPACT)
-    optimizer.load_state_dict(record["checkpoint"])
+    if PLAIN[name] is MASTERS:
+        # A weight that was rounded stochastically may be too far from its master, so follow the warning's advice.
+        model, plain_model = torch.nn.ParameterList(params), torch.nn.ParameterList(clone_params(params))
+        plain = getattr(ops, record["class"])(plain_model.parameters(), master_weights=True)
+        plain.load_state_dict(record["checkpoint"])
+        with pytest.warns(UserWarning, match=r"rounded stochastically.*load_masters"):
+            optimizer.load_state_dict(record["checkpoint"])
+        optimizer.load_masters(model, plain.master_state_dict(plain_model))
+    else:
+        optimizer.load_state_dict(record["checkpoint"])
     for index, param in enumerate(params):
         saved, full = record["checkpoint"]["state"][index], optimizer.full_state(param)
         assert optimizer.state[param]["step"] == saved["step"] and saved.keys() - {"step"} <= full.keys()
