@@ -32,6 +32,10 @@ def is_compact(entry: Mapping[Any, Any]) -> bool:
 def packed(param: Tensor, entry: Mapping[str, Any]) -> dict[str, Any]:
     """The entry as it is saved. It shares the live tensors, unless its rows need phases."""
     coded = encoding.coded_slots(entry)
+    if getattr(entry.get(LOW_KEY), "dtype", None) == torch.int16:
+        # Neither NCCL nor gloo can gather int16, so each remainder is saved as a pair of bytes.
+        pairs = sharding.local(entry[LOW_KEY]).unsqueeze(-1).view(torch.int8)
+        entry = {**entry, LOW_KEY: sharding.distributed(pairs, sharding.placement_of(param), (*param.shape, 2))}
     if not coded:
         return dict(entry)
     first, extra = sharding.local(entry[next(iter(coded.values()))]), dict[str, Any]()
@@ -82,7 +86,7 @@ def unpacked(parameter: Parameter, entry: Mapping[str, Any]) -> tuple[dict[str, 
     own = {*coded.values(), *map(blocks.headers_key, coded), PHASES_KEY, _ORDER_KEY, LOW_KEY}
     plain = {key: value for key, value in entry.items() if key not in own}
     if LOW_KEY in entry:
-        low = _checked(parameter, entry, LOW_KEY, masters.LOW_DTYPES, parameter.tensor.shape)
+        low = _checked_remainder(parameter, entry)
         if LOW_KEY in parameter.expected and parameter.expected[LOW_KEY].dtype == low.dtype:
             kept[LOW_KEY] = _copied(parameter, LOW_KEY, low)
         elif parameter.expected.keys() & {"master", LOW_KEY}:
@@ -100,6 +104,14 @@ def unpacked(parameter: Parameter, entry: Mapping[str, Any]) -> tuple[dict[str, 
         }
         return plain, kept
     return plain | {name: conversion.slot_values(parameter, local, name) for name in coded}, kept
+
+
+def _checked_remainder(parameter: Parameter, entry: Mapping[str, Any]) -> Tensor:
+    shape = parameter.tensor.shape
+    if getattr(entry[LOW_KEY], "shape", None) != (*shape, 2):
+        return _checked(parameter, entry, LOW_KEY, masters.LOW_DTYPES, shape)
+    pairs = _checked(parameter, entry, LOW_KEY, {torch.int8}, (*shape, 2))
+    return pairs.clone(memory_format=torch.contiguous_format).view(torch.int16).squeeze(-1)
 
 
 def _copied(parameter: Parameter, key: str, values: Tensor) -> Tensor:

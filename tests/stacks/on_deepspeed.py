@@ -11,6 +11,7 @@ import torch
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
 from support.cases import ADAM, ADAMW, CASE
 from support.checking import assert_same_bits
+from support.compact import EIGHT_BIT, encodings
 from unsharded import Unsharded, batch_of, functions_of, make_model
 
 from opforge.integrations.deepspeed import install
@@ -116,6 +117,21 @@ def check_client_optimizers_resume_exactly(job):
         second = start(job, layout | BF16, ADAMW)
         second.load_checkpoint(path)
         train(second, job, range(2, 4))
+        assert_same_bits(masters_of(second), masters_of(first))
+        first.destroy()
+        second.destroy()
+
+
+def check_8_bit_state_resumes_exactly(job):
+    for at, layout in enumerate([zero(2), zero(3)]):
+        path, first = job.folder / f"zero-8-bit-{job.world}-{at}", start(job, layout | BF16, ADAMW, **EIGHT_BIT)
+        train(first, job, range(2))
+        first.save_checkpoint(path)
+        train(first, job, range(2, 4))
+        second = start(job, layout | BF16, ADAMW, **EIGHT_BIT)
+        second.load_checkpoint(path)
+        train(second, job, range(2, 4))
+        assert all(map(encodings, second.basic_optimizer.state.values()))
         assert_same_bits(masters_of(second), masters_of(first))
         first.destroy()
         second.destroy()

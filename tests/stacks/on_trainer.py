@@ -9,6 +9,7 @@ from accelerate.state import AcceleratorState
 from peft import LoraConfig, get_peft_model
 from support.cases import ADAMW
 from support.checking import assert_same_bits
+from support.compact import COMPACT
 from transformers import GPT2Config, GPT2LMHeadModel, PrinterCallback, Trainer, TrainingArguments, set_seed
 from unsharded import TOLERANCE, Unsharded, batch_of, make_model
 
@@ -82,15 +83,19 @@ def check_the_trainer_clips_gradients_after_unscaling(job):
 
 
 def check_the_trainer_resumes_exactly(job):
-    outcomes = []
-    for checkpoint in (None, str(job.folder / f"saved-{job.world}" / "checkpoint-2")):
-        saving = {} if checkpoint else {"save_strategy": "steps", "save_steps": 2}
-        trainer = make_trainer(job, "saved", dtype=torch.bfloat16, **saving)
-        use_optimizer(trainer, master_weights=True, stochastic_rounding=True)
-        outcomes.append(outcome(trainer, resume_from_checkpoint=checkpoint))
-        assert all("master" in state for state in trainer.optimizer.state.values())
-        torch.distributed.barrier()
-    assert_same_bits(*outcomes)
+    for key, options in {
+        "master": {"master_weights": True, "stochastic_rounding": True},
+        "exp_avg:blocks": COMPACT,
+    }.items():
+        outcomes, name = [], key.replace(":", "-")
+        for checkpoint in (None, str(job.folder / f"{name}-{job.world}" / "checkpoint-2")):
+            saving = {} if checkpoint else {"save_strategy": "steps", "save_steps": 2}
+            trainer = make_trainer(job, name, dtype=torch.bfloat16, **saving)
+            use_optimizer(trainer, **options)
+            outcomes.append(outcome(trainer, resume_from_checkpoint=checkpoint))
+            assert all(key in state for state in trainer.optimizer.state.values())
+            torch.distributed.barrier()
+        assert_same_bits(*outcomes)
 
 
 def check_the_trainer_resumes_torchs_checkpoint(job):

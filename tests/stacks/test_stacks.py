@@ -40,6 +40,11 @@ def test_distributed_checkpoints(tmp_path, device, worlds):
     ranks.run("on_checkpoints", tmp_path, worlds, device)
 
 
+@on(4, 2)
+def test_compact_state(tmp_path, device, worlds):
+    ranks.run("on_compact", tmp_path, worlds, device)
+
+
 @needs("deepspeed")
 @on(2, 4)
 def test_deepspeed_with_nothing_compiled(tmp_path, device, worlds):
