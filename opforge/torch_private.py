@@ -72,6 +72,25 @@ def is_flattened_by_fsdp1(param: Tensor) -> bool:
     return getattr(param, "_fsdp_flattened", False)
 
 
+def version_of(tensor: Tensor) -> int:
+    """It rises whenever the tensor is changed in place."""
+    return tensor._version
+
+
+def current_backward() -> int:
+    """A number for the backward pass that is running, or -1. One that runs inside another has its own."""
+    return torch._C._current_graph_task_id()
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    """If the running backward pass raises, the callback is dropped without a call."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def has_scaled_a_loss(scaler: torch.amp.GradScaler) -> bool:
+    return getattr(scaler, "_scale", None) is not None
+
+
 class TensorPlaces(NamedTuple):
     """Which 8-byte word of torch's records holds what."""
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import torch_private
 from ..rules.formats import LOW_KEY
-from . import compact_checkpoint, conversion, encoding, foreign, masters, options
+from . import compact_checkpoint, conversion, encoding, foreign, masters, offload, options
 from .compat import quantized
 from .groups import Group
 from .runtime import sharding
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 FORMAT = 2
 """That of checkpoints with compact state, which put it in each group. All others are format 1, and carry no number."""
 _FORMAT_KEY = "opforge_format"
+_NORM_KEY = "running_grad_norm"
+"""In the first saved group: the norm that running clipping starts the next step from."""
 
 _STEPPED_KEYS = {"step", "exp_avg", "exp_avg_sq", "momentum_buffer", "sum"}
 """An entry with none of these, and none of the rule's own, has seen no step: wrappers keep their values there."""
@@ -44,10 +46,15 @@ def make_portable(optimizer: "FusedOptimizer", checkpoint: dict[str, Any]) -> di
         for key, param in zip(group.get("params", ()), live["params"], strict=False):
             if optimizer._roundings.get(param, rounding) != rounding and "master" in state.get(key, ()):
                 state[key] = state[key] | {masters.CHECKPOINT_KEY: optimizer._roundings[param]}
+            if optimizer._mode.offload and isinstance(state.get(key), dict):
+                state[key] = offload.on_host(state[key])
             if isinstance(state.get(key), dict) and compact_checkpoint.is_compact(state[key]):
                 state[key], is_compact = compact_checkpoint.packed(param, state[key]), True
     for group in groups if is_compact else ():
         group[_FORMAT_KEY] = FORMAT
+    if optimizer._backward is not None and optimizer._mode.clipping == "running":
+        for group in groups[:1]:
+            group[_NORM_KEY] = optimizer._guard.running_norm
     for key, entry in state.items():
         if isinstance(entry, dict) and not isinstance(entry.get("step"), Tensor | None):
             state[key] = entry | {"step": portable(f"the step count of parameter {key}", entry["step"])}
@@ -61,8 +68,14 @@ def load(optimizer: "FusedOptimizer", checkpoint: Mapping[str, Any]) -> None:
     for hook in pre_hooks:
         if (replaced := hook(optimizer, checkpoint)) is not None:
             checkpoint = replaced
-    with torch.inference_mode(False):
+    if checkpoint.get("state"):
+        offload.require_room(optimizer, {})  # the old state stays until the new is whole
+    with torch.inference_mode(False), offload.naming_the_need(optimizer):
         groups, state = _fit(optimizer, checkpoint)
+    running_norm = [number(_NORM_KEY, group.pop(_NORM_KEY, 0.0)) for group in groups][0]  # noqa: RUF015 (all must go)
+    if optimizer._backward is not None:
+        optimizer._backward.forget_step()
+    optimizer._guard.running_norm = running_norm
     params = (param for group in groups for param in group["params"])
     roundings = {
         param: state[param].pop(masters.CHECKPOINT_KEY) for param in params if "master" in state.get(param, ())

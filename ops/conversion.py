@@ -10,7 +10,7 @@ from torch import Tensor
 from ..rules import blocks
 from ..rules.formats import LOW_KEY
 from . import encoding, masters
-from .runtime import sharding
+from .runtime import pinned, sharding
 from .runtime.capture import require_warm_up
 from .runtime.drivers.base import at_once
 from .state import Parameter
@@ -91,6 +91,8 @@ def complete(parameter: Parameter, state: dict[str, Any], first_value: Callable[
     `first_value` gives a slot's, as a number or a tensor. `rounding` is that of any plain master in the state.
     """
     step, expected = state.get("step"), parameter.expected
+    if parameter.is_offloaded:
+        _move_to_host(parameter, state)
     missing = {key for key in expected if state.get(key) is None}
     if LOW_KEY in expected and getattr(state.get(LOW_KEY), "dtype", None) in masters.LOW_DTYPES - {
         expected[LOW_KEY].dtype
@@ -117,6 +119,18 @@ def complete(parameter: Parameter, state: dict[str, Any], first_value: Callable[
             created |= new_slots(parameter, {n: first_value(n) if each is None else each for n, each in held.items()})
             replaced |= {*names, *coded.values(), *map(blocks.headers_key, coded)}
     at_once(partial(state.update, created), *(partial(state.pop, key, None) for key in replaced - created.keys()))
+
+
+def _move_to_host(parameter: Parameter, state: dict[str, Any]) -> None:
+    """State that was copied, unpickled or assigned is ordinary memory. What does not fit is left for the checks."""
+    for key in filter(parameter.offloads, parameter.expected):
+        value, expected = state.get(key), parameter.expected[key]
+        fits = isinstance(value, Tensor) and (value.shape, value.dtype) == (expected.shape, expected.dtype)
+        if fits and sharding.placement_of(value) == expected.placement and not pinned.holds(sharding.local(value)):
+            with torch.inference_mode(False):
+                moved = parameter.new_state(key)
+                sharding.local(moved).copy_(sharding.local(value))
+            state[key] = moved
 
 
 def require_whole(parameter: Parameter, state: Mapping[str, Any]) -> None:

@@ -26,6 +26,7 @@ class Layout(NamedTuple):
     storage: Storage
     exempt_from_decay: frozenset[int]
     """Indices into the group's parameters."""
+    offload: bool
 
 
 class _Reading(NamedTuple):

@@ -10,7 +10,7 @@ from ..op_builder import FusedLambBuilder
 from . import hyperparameters
 from .groups import Group
 from .optimizer import FusedOptimizer
-from .options import GroupOptions
+from .options import OptionsButTheLimit
 from .runtime.bucket import Request
 from .runtime.drivers.base import Launch
 from .runtime.settings import switch
@@ -32,9 +32,8 @@ class FusedLamb(FusedOptimizer):
     """
 
     BUILDER = FusedLambBuilder
-    _PICKLED = (*FusedOptimizer._PICKLED, "_ratios", "_had_grad")
-    _ratios: Sequence[tuple[list[int], list[int], Tensor]] = ()
-    _had_grad: Sequence[bool] = ()
+    _PICKLED = (*FusedOptimizer._PICKLED, "_ratios_by_launch")
+    _ratios_by_launch: Sequence[tuple[Sequence[int], list[bool], list[int], list[int], Tensor]] = ()
 
     def __init__(
         self,
@@ -55,7 +54,7 @@ class FusedLamb(FusedOptimizer):
         grad_averaging: bool = True,
         amsgrad: bool = False,
         set_grad_none: bool = True,
-        **shared: Unpack[GroupOptions],
+        **shared: Unpack[OptionsButTheLimit],
     ) -> None:
         if switch("amsgrad", amsgrad):
             raise ValueError("LAMB has no AMSGrad form, here or in apex. Drop amsgrad=True.")
@@ -94,10 +93,14 @@ class FusedLamb(FusedOptimizer):
         Syncs with the device.
         """
         by_position: dict[int, float] = {}
-        for positions, indices, ratios in self._ratios:
-            by_position |= dict(zip(positions, map(ratios.tolist().__getitem__, indices), strict=True))
-        return [ratio for position, ratio in sorted(by_position.items()) if self._had_grad[position]]
+        for places, had_grad, positions, indices, ratios in self._ratios_by_launch:
+            values = ratios.tolist()
+            by_position |= {
+                places[at]: values[index] for at, index in zip(positions, indices, strict=True) if had_grad[at]
+            }
+        return [ratio for _, ratio in sorted(by_position.items())]
 
-    def _after_step(self, request: Request, launches: Sequence[Launch]) -> None:
-        ratios = [(each.positions, each.indices, each.ratios) for each in launches if each.ratios is not None]
-        self._ratios, self._had_grad = ratios, [grad is not None for grad in request.grads]
+    def _after_step(self, request: Request, launches: Sequence[Launch], is_first_part: bool) -> None:
+        own = request.places, [grad is not None for grad in request.grads]
+        ratios = [(*own, each.positions, each.indices, each.ratios) for each in launches if each.ratios is not None]
+        self._ratios_by_launch = ratios if is_first_part else [*self._ratios_by_launch, *ratios]

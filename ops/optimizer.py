@@ -1,10 +1,10 @@
 """The base of every fused optimizer."""
 
+import contextlib
 import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
-from operator import is_
 from typing import Any, ClassVar, Unpack, overload
 
 import torch
@@ -18,7 +18,8 @@ from ..rules import TracedRule
 from ..rules.formats import LOW_KEY
 from ..rules.graph import Node
 from ..rules.program import Program
-from . import checkpoint, conversion, full_precision, keywords, masters, options, scaling
+from . import checkpoint, conversion, full_precision, keywords, masters, offload, options, requests, scaling
+from .backward import BackwardStepper
 from .compat import zero
 from .groups import Group, GroupReader, Layout
 from .options import SharedOptions
@@ -30,7 +31,7 @@ from .runtime.drivers.base import Launch
 from .runtime.drivers.foreach.traced import first_value
 from .runtime.guard import GradientGuard
 from .runtime.library import Library, Wanted
-from .runtime.operands import FORMAT_OF, Member, Operands, check_dtype
+from .runtime.operands import FORMAT_OF, check_dtype
 from .runtime.plan import Planner
 from .runtime.rows import Rows
 from .runtime.settings import Settings, learning_rate, number
@@ -55,16 +56,29 @@ class FusedOptimizer(torch.optim.Optimizer):
         seed: of the rounding noise.
         grad_multiplier: multiplies each gradient as it is read.
         max_grad_norm: clip by the L2 norm over all groups, and skip a step whose norm is not finite.
+        step_in_backward: update weights, and free their gradients, as backward makes them. step() does the rest.
+        bucket_bytes: with step_in_backward, how many bytes of gradients gather before they are used.
+        clipping: "running" lets step_in_backward clip, by an estimate of the norm (docs/memory.md).
+        offload: keep the state and masters of CUDA parameters in pinned host memory.
     """
 
     RULE: ClassVar[TracedRule | None] = None
     BUILDER: ClassVar[type[OptimizerBuilder]]
     _TAKES_SPARSE: ClassVar[bool] = False
-    _PICKLED: ClassVar[tuple[str, ...]] = ("_max_grad_norm", "_editable_limit", "_guard", "_roundings", "set_grad_none")
+    _PICKLED: ClassVar[tuple[str, ...]] = (
+        "_max_grad_norm",
+        "_editable_limit",
+        "_guard",
+        "_roundings",
+        "_mode",
+        "set_grad_none",
+    )
 
     _step_supports_amp_scaling: Any = scaling.UnscalesInStep()
     _editable_limit: Any = None
     """`max_grad_norm` as it was given, if that is a tensor or the like."""
+    _mode = options.Mode()
+    _backward: BackwardStepper | None = None
     set_grad_none = True
     _served: set[str]
     _roundings: dict[Tensor, int]
@@ -83,10 +97,12 @@ class FusedOptimizer(torch.optim.Optimizer):
                 cls.__init__ = keywords.constructor(rule, FusedOptimizer.__init__)  # type: ignore[method-assign]
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], **shared: Unpack[SharedOptions]) -> None:
-        self.max_grad_norm = shared.pop("max_grad_norm", None)
+        given: dict[str, Any] = dict(shared)
+        self._mode = options.take_mode(given)
+        self.max_grad_norm = given.pop("max_grad_norm", None)
         self._guard = GradientGuard()
         self._builder = self._make_builder()
-        super().__init__(params, defaults | options.group_defaults(shared))
+        super().__init__(params, defaults | options.group_defaults(given))
         self._start()
 
     def rule_for(self, group: Group) -> TracedRule | None:
@@ -118,6 +134,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     @max_grad_norm.setter
     def max_grad_norm(self, value: float | None) -> None:
         limit, editable = options.read_max_grad_norm(value), None if is_immutable(value) else value
+        self._mode.check_limit(limit)
         self._max_grad_norm, self._editable_limit = limit, editable
 
     @property
@@ -145,7 +162,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], float]) -> float: ...
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
-        """Updates every parameter that has a gradient. Gradients are left as they are."""
+        """Updates every parameter that has a gradient. Only `step_in_backward` frees the gradients."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -160,23 +177,27 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @torch_private.disable_dynamo  # the kernels are fused already, and tracing would specialize on addresses
     def _step(self) -> None:
-        limit = self.max_grad_norm or 0.0
         with self._planner.lock:
-            if not self._served:
-                zero.refuse_name_patterns(self.param_groups)
-            layouts, settings = self._group_reader.read(self.param_groups, self._parse_group)
-            if not self._served:
-                zero.check_partitions(self.param_groups, [each for it in layouts for each in it.programs], bool(limit))
-            request = self._request(layouts)
+            if self._backward is not None:
+                self._backward.finish_step()
+                return
+            limit, layouts, settings = self._read_options()
+            request = requests.for_all(self, layouts)
             launches = self._planner.launches(request)
             stepping.configure(request, launches, settings)
             scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
             controls = self._guard.controls(launches, request.grads, limit, scale, found_inf)
             stepping.run_passes(request, launches, controls)
             self._served = {launch.backend for launch in launches} or self._served
-            self._after_step(request, launches)
+            self._after_step(request, launches, True)
+
+    def accumulating(self) -> contextlib.AbstractContextManager[None]:
+        """Backward passes inside it only add to the gradients, even with `step_in_backward`."""
+        return contextlib.nullcontext() if self._backward is None else self._backward.accumulating()
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
+        if self._backward is not None:
+            self._backward.abandon_step()
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
     def add_param_group(self, param_group: Group) -> None:
@@ -186,6 +207,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._admit_group(param_group)
             if "_planner" in vars(self):
                 self._load_kernels([param_group])
+            if self._backward is not None:
+                self._backward.watch(param_group["params"])
         except BaseException:
             del self.param_groups[count:]
             raise
@@ -208,6 +231,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's, with values such as numpy's converted so that torch.load(weights_only=True) opens it."""
+        if self._backward is not None:
+            self._backward.warn_of_open_step("the optimizer was saved before step()")
         return checkpoint.make_portable(self, super().state_dict())
 
     @torch_private.disable_dynamo
@@ -268,8 +293,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _check_rows(self, parameter: Parameter, ids: Tensor, rows: Rows) -> None:
         """Sees the rows that a sparse gradient names, before any weight changes."""
 
-    def _after_step(self, request: Request, launches: Sequence[Launch]) -> None:
-        """Sees what ran."""
+    def _after_step(self, request: Request, launches: Sequence[Launch], is_first_part: bool) -> None:
+        """Sees what ran. With `step_in_backward`, a step has several parts."""
 
     # The machinery.
 
@@ -289,6 +314,18 @@ class FusedOptimizer(torch.optim.Optimizer):
         vars(self).setdefault("_roundings", {})
         self._planner = Planner(Library(self._builder))  # last, because it marks the optimizer as started
         self._load_kernels(self.param_groups)
+        self._backward = BackwardStepper(self) if self._mode.step_in_backward else None
+
+    def _read_options(self) -> tuple[float, list[Layout], list[Settings]]:
+        """The clipping limit, or 0, and what each group asks of this step."""
+        limit = self.max_grad_norm or 0.0
+        if not self._served:
+            zero.refuse_name_patterns(self.param_groups)
+        layouts, settings = self._group_reader.read(self.param_groups, self._parse_group)
+        if not self._served:
+            zero.check_partitions(self.param_groups, [each for it in layouts for each in it.programs], bool(limit))
+            offload.require_room(self, self.state)
+        return limit, layouts, settings
 
     def _admit_group(self, group: Group) -> None:
         if "max_grad_norm" in group:
@@ -326,7 +363,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 )
                 numbers[program, is_exempt] = values
             programs.append(program)
-        layout = Layout(names, (programs[0], programs[-1]), storage, exempt)
+        layout = Layout(names, (programs[0], programs[-1]), storage, exempt, self._mode.offload)
         return layout, Settings(learning_rate(group["lr"]), multiplier, numbers)
 
     def _bind(self, group: Group, slots: int, row_state: bool) -> tuple[Program, tuple[float, ...]]:
@@ -358,42 +395,5 @@ class FusedOptimizer(torch.optim.Optimizer):
         library.require(each for each, _ in wanted)
         return {library.serving(each) if addressable else "foreach" for each, addressable in wanted}
 
-    def _request(self, layouts: list[Layout]) -> Request:
-        groups = self.param_groups
-        params: list[Tensor] = []
-        for group in groups:
-            params += group["params"]
-        grads = [param.grad for param in params]
-        # A tensor's hash is Python code, so look-ups are avoided where the state is in the parameters' order.
-        in_order = len(self.state) == len(params) and all(map(is_, self.state, params))
-        states: list[Any] = list(self.state.values() if in_order else map(self.state.get, params))
-        last_checks: list[Callable[[], None]] = []
-        parameters: list[Parameters] = []  # a steady step needs none
-
-        def check(position: int, known: Member | None) -> Operands:
-            if not parameters:
-                parameters.append(Parameters(groups, layouts, self._TAKES_SPARSE))
-            parameter = parameters[0][position]
-            grad, rows, ids, transient = parameter.checked_grad(grads[position])
-            if rows is not None and ids is not None:
-                last_checks.append(functools.partial(self._check_rows, parameter, ids, rows))
-            if known is not None and ids is not None and known.fits_sparse(grad, rows):
-                state = {key: states[position][key] for key in known.kind.keys}
-                return Operands(known, parameter.tensor, grad, state, ids)
-            state = states[position] = self.state[parameter.tensor]
-            self._complete_state(parameter, state)
-            operands = parameter.operands(state, grad, rows, ids, transient)
-            if "master" in operands.state:
-                self._round_as_the_group_does(parameter, operands)
-            return operands
-
-        return Request(params, grads, states, layouts, [len(group["params"]) for group in groups], check, last_checks)
-
     def _rounding_of(self, param: Tensor, group: Group) -> int:
         return self._roundings[param] if param in self._roundings else masters.rounding_of(group)
-
-    def _round_as_the_group_does(self, parameter: Parameter, operands: Operands) -> None:
-        rounding = masters.rounding_of(self.param_groups[parameter.group])
-        if (previous := self._roundings.setdefault(parameter.tensor, rounding)) != rounding:
-            masters.rewrite(operands.param, operands.state["master"], rounding, previous)
-            self._roundings[parameter.tensor] = rounding

@@ -26,7 +26,14 @@ class GroupOptions(TypedDict, total=False):
     grad_multiplier: float
 
 
-class SharedOptions(GroupOptions, total=False):
+class OptionsButTheLimit(GroupOptions, total=False):
+    step_in_backward: bool
+    bucket_bytes: int | None
+    clipping: str
+    offload: bool
+
+
+class SharedOptions(OptionsButTheLimit, total=False):
     max_grad_norm: float | None
 
 
@@ -49,7 +56,25 @@ _DTYPE_NAMED = {name: dtype for dtype, name in _NAME_OF.items()} | {
     **dict.fromkeys(("fp32", "f32", "float"), torch.float32),
     **dict.fromkeys(("fp64", "f64", "double"), torch.float64),
 }
-SHARED_DEFAULTS = {"maximize": False, **_UNUSED, "max_grad_norm": None}
+
+
+class Mode(NamedTuple):
+    """When an optimizer steps, and where it keeps its state. These options are in no group, and in no checkpoint."""
+
+    step_in_backward: bool = False
+    bucket_bytes: int | None = None
+    clipping: str = "exact"
+    offload: bool = False
+
+    def check_limit(self, max_grad_norm: float | None) -> None:
+        if max_grad_norm and self.step_in_backward and self.clipping != "running":
+            raise ValueError(
+                "max_grad_norm needs the norm of all gradients, but step_in_backward updates weights before that is "
+                "known. Pass clipping='running' to clip by an estimate, or drop one of the two."
+            )
+
+
+SHARED_DEFAULTS = {"maximize": False, **_UNUSED, "max_grad_norm": None, **Mode()._asdict()}
 
 
 class Storage(NamedTuple):
@@ -81,6 +106,18 @@ class Storage(NamedTuple):
         )
 
 
+def take_mode(options: dict[str, Any]) -> Mode:
+    """Removes its options from the dictionary."""
+    given = Mode(**{name: options.pop(name) for name in Mode._fields if name in options})
+    size, clipping = given.bucket_bytes, str(given.clipping).lower()
+    if clipping not in ("exact", "running"):
+        raise ValueError(f"clipping must be 'exact' or 'running', but got {given.clipping!r}")
+    if size is not None and number("bucket_bytes", size) < 1:
+        raise ValueError(f"bucket_bytes must be at least 1, or None for the default, but got {size!r}")
+    in_backward, offload = switch("step_in_backward", given.step_in_backward), switch("offload", given.offload)
+    return Mode(in_backward, None if size is None else int(size), clipping, offload)
+
+
 def group_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
     if unknown := sorted(options.keys() - GroupOptions.__annotations__.keys()):
         raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
@@ -106,6 +143,8 @@ def normalize(group: dict[str, Any]) -> None:
 
 def warn_of_misspellings(group: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
     """Schedulers and wrappers keep keys of their own in a group, so only a near match is suspect."""
+    for key in group.keys() & {*Mode._fields} - defaults.keys():
+        warnings.warn(f"the group's key {key!r} has no effect. Pass it to the optimizer.", stacklevel=4)
     known = defaults.keys() | SharedOptions.__annotations__.keys()
     for key in map(str, group.keys() - known - {"params", "param_names"}):
         for match in difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.85):

@@ -1,5 +1,6 @@
 """One parameter's state: what it should hold, and its operands for a step."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from ..rules.formats import Plain, Variant, choose_variant
 from ..rules.noise import key_of
 from ..rules.program import Program
 from .groups import Group, Layout
-from .runtime import sharding
+from .runtime import pinned, sharding
 from .runtime.operands import Operands, check_dtype, check_tensor, is_dense, make_operands
 from .runtime.rows import Rows, matrices_of, split_sparse, table_of
 from .runtime.settings import number
@@ -35,6 +36,15 @@ class StateTensor(NamedTuple):
     placement: Any
     per: str
     """As a slot's, or "block" for headers."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.local_shape) * self.dtype.itemsize
+
+    @property
+    def is_worth_offloading(self) -> bool:
+        """Headers and the like are a small part of the state, and would cross the bus in many small transfers."""
+        return self.per == "element" and self.nbytes >= pinned.SMALLEST_BYTES
 
 
 @dataclass(frozen=True)
@@ -123,12 +133,23 @@ class Parameter:
         sharding.require_whole_rows(self.label, self.tensor, rows.dims)
         return rows
 
+    @property
+    def is_offloaded(self) -> bool:
+        return self.layout.offload and bool(sharding.local(self.tensor).is_cuda)
+
+    def offloads(self, name: str) -> bool:
+        return self.is_offloaded and self.expected[name].is_worth_offloading
+
     def new_state(self, name: str) -> Tensor:
         """Not filled yet. It is placed as the parameter is, so that a DTensor's state is a DTensor."""
         param, expected = self.tensor.detach(), self.expected[name]
         if expected.per == "element":
             order = self.codes_format if expected.dtype == torch.uint8 else torch.preserve_format
-            return torch.empty_like(param, dtype=expected.dtype, memory_format=order)
+            if not self.offloads(name):
+                return torch.empty_like(param, dtype=expected.dtype, memory_format=order)
+            shard = sharding.local(param)
+            layout = torch.empty_like(shard, dtype=expected.dtype, memory_format=order, device="meta")
+            return sharding.distributed(pinned.empty_like(layout, shard.device), expected.placement, expected.shape)
         if self.program.walks_rows:
             self._rows()
         shard = sharding.local(param).new_empty(expected.local_shape, dtype=expected.dtype)
@@ -208,13 +229,20 @@ class Parameter:
         return tensors | {"step": state["step"]}
 
     def operands(
-        self, state: Mapping[str, Any], grad: Tensor, rows: Rows | None, ids: Tensor | None, transient: bool
+        self,
+        position: int,
+        state: Mapping[str, Any],
+        grad: Tensor,
+        rows: Rows | None,
+        ids: Tensor | None,
+        transient: bool,
     ) -> Operands:
+        """`position` is in the request, which may hold only some parameters. The noise does not depend on it."""
         split, seed = sharding.split_of(self.label, self.tensor), self.layout.storage.seed
         variant = self.variant(grad.dtype, rows is not None)
         return make_operands(
             *(self.program, variant, sharding.local(self.tensor), grad, self.checked_state(state)),
-            position=self.position,
+            position=position,
             group=self.group,
             exempt_from_decay=self.index in self.layout.exempt_from_decay,
             rows=rows,

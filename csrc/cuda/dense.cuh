@@ -90,6 +90,12 @@ static inline void update_blocks(const Prepared<F>& c, const Tensor& t, const vo
         if (has(Pass::READS, GRAD)) pack.grad.load(grad, at, count...);
         pack.template load<Pass::READS>(t, at, count...);
     });
+    // Few warps fit beside this kernel's registers, and they compute for long. So that memory does not idle meanwhile,
+    // each block starts the loads of one that will run a little later.
+    const i64 ahead = start + CHUNKS_AHEAD * OPFORGE_CHUNK;
+    if (CHUNKS_AHEAD && ahead + OPFORGE_CHUNK <= t.size) {
+        Packs<F, LENGTH>::template prefetch<Pass::READS>(t, grad, ahead + threadIdx.x * LENGTH * PACKS);
+    }
     OPFORGE_UNROLL
     for (int pack = 0; pack < PACKS; ++pack) {
         run_pack<F, Pass, false>(c, packs[pack], team.first + pack * Team::STRIDE,

@@ -5,6 +5,7 @@
 // As in ops/runtime/drivers/cuda.py. Fewer threads update a chunk of 8-bit state: each then has more elements over
 // which to spread its work on the block's header.
 enum { THREADS = 256, THREADS_FOR_BLOCKS = 128, WARP = 32 };
+enum { CHUNKS_AHEAD = 256 };
 
 template <int BYTES> struct Word { typedef uint4 Type; };
 template <> struct Word<8> { typedef uint2 Type; };
@@ -36,6 +37,8 @@ template <class T, int N> struct Pack {
         OPFORGE_UNROLL
         for (int unit = 0; unit < UNITS; ++unit) __stwb(to + unit, units[unit]);
     }
+
+    static void prefetch(const void* base, i64 at) { prefetch_to_l2(static_cast<const T*>(base) + at); }
 
     // For tails and unaligned tensors: only the first `count` elements, one at a time. The others read as zero.
     void load(const void* base, i64 at, int count) {
@@ -97,6 +100,16 @@ template <class F, int N> struct Packs {
         OPFORGE_ELEMENT_SLOTS(if (has(with_partners<F>(READS), STATE << SLOT)) {
             state<SLOT>().load(t.state[SLOT], at, count...);
             if (SlotOf<F, SLOT>::BLOCKED) headers[SLOT] = ((count > 0) && ...) ? t.headers[SLOT][u64(at) / BLOCK] : 0;
+        });
+    }
+
+    template <int READS> static void prefetch(const Tensor& t, const void* grad, i64 at) {
+        if (has(READS, GRAD)) GradPack::prefetch(grad, at);
+        if (has(READS, PARAM)) ParamPack::prefetch(t.param, at);
+        if (has(READS, PARAM) && F::MASTER) MasterPack::prefetch(t.master, at);
+        OPFORGE_ELEMENT_SLOTS(if (has(with_partners<F>(READS), STATE << SLOT)) {
+            Pack<typename SlotOf<F, SLOT>::Stored, N>::prefetch(t.state[SLOT], at);
+            if (SlotOf<F, SLOT>::BLOCKED) prefetch_to_l2(t.headers[SLOT] + u64(at) / BLOCK);
         });
     }
 

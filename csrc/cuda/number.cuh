@@ -31,6 +31,8 @@ static inline Bits shifted_left(Bits value, Bits shift) {
     return value * factor;
 }
 
+static inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // Of a normal number whose reciprocal is normal too.
 static inline float reciprocal(float value) {
     float result;

@@ -35,21 +35,52 @@ class DriverError(RuntimeError):
     """The CUDA driver refused a call."""
 
 
-class CudaModule:
-    def __init__(self, binary: Path, device: torch.device) -> None:
+class CudaContext:
+    """Calls the driver in the context that torch uses on a GPU."""
+
+    def __init__(self, device: torch.device) -> None:
         try:
             from cuda.bindings import driver
         except ImportError:
             nvrtc_version()  # raises the error that names the extra
             raise
-        self._driver = driver
+        self.driver = driver
+        torch.cuda.init()
+        self.device = self._call(driver.cuDeviceGet, device.index)
+        self._context = self._call(driver.cuDevicePrimaryCtxRetain, self.device)
+        self._context_handle = int(self._context)
+
+    def call(self, function: Any, *arguments: Any, done: Callable[[], object] = int) -> Any:
+        """Returns the function's first result."""
+        # A new thread has no context, and the current one may be another GPU's.
+        driver = self.driver
+        if int(driver.cuCtxGetCurrent()[1]) == self._context_handle:
+            return self._call(function, *arguments, done=done)
+        self._call(driver.cuCtxPushCurrent, self._context)
+        try:
+            return self._call(function, *arguments, done=done)
+        finally:
+            driver.cuCtxPopCurrent()
+
+    @staticmethod
+    def _call(function: Any, *arguments: Any, done: Callable[[], object] = int) -> Any:
+        calls: list[Any] = [functools.partial(function, *arguments), done]
+        result: Any = list(map(operator.call, calls))[0]  # noqa: RUF015 (both must run)
+        if result[0]:
+            raise DriverError(f"{function.__name__} failed with {result[0].name}")
+        return result[min(1, len(result) - 1)]
+
+
+class CudaModule:
+    def __init__(self, binary: Path, device: torch.device) -> None:
         self._index = device.index
         self._functions: dict[str, Any] = {}
         try:
-            torch.cuda.init()
-            self._context = self._call(driver.cuDevicePrimaryCtxRetain, self._call(driver.cuDeviceGet, self._index))
-            self._context_handle = int(self._context)
-            self._module = self._in_context(driver.cuModuleLoadData, binary.read_bytes())
+            context = CudaContext(device)
+            self._driver, self._call = context.driver, context.call
+            self._module = self._call(self._driver.cuModuleLoadData, binary.read_bytes())
+        except IncompatibleError:
+            raise
         except (RuntimeError, OSError) as error:
             raise LoadError(
                 f"the CUDA driver refused the kernels ({error})",
@@ -76,26 +107,7 @@ class CudaModule:
         """
         function = self._functions.get(name)
         if function is None:
-            function = self._in_context(self._driver.cuModuleGetFunction, self._module, name.encode())
+            function = self._call(self._driver.cuModuleGetFunction, self._module, name.encode())
             self._functions[name] = function
         sizes = (*grid, *block, shared, current_cuda_stream(self._index), ctypes.addressof(arguments), 0)
-        self._in_context(self._driver.cuLaunchKernel, function, *sizes, done=done)
-
-    def _in_context(self, function: Any, *arguments: Any, done: Callable[[], object] = int) -> Any:
-        # A new thread has no context, and the current one may be another GPU's.
-        driver = self._driver
-        if int(driver.cuCtxGetCurrent()[1]) == self._context_handle:
-            return self._call(function, *arguments, done=done)
-        self._call(driver.cuCtxPushCurrent, self._context)
-        try:
-            return self._call(function, *arguments, done=done)
-        finally:
-            driver.cuCtxPopCurrent()
-
-    @staticmethod
-    def _call(function: Any, *arguments: Any, done: Callable[[], object] = int) -> Any:
-        calls: list[Any] = [functools.partial(function, *arguments), done]
-        result: Any = list(map(operator.call, calls))[0]  # noqa: RUF015 (both must run)
-        if result[0]:
-            raise DriverError(f"{function.__name__} failed with {result[0].name}")
-        return result[-1]
+        self._call(self._driver.cuLaunchKernel, function, *sizes, done=done)

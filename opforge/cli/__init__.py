@@ -46,4 +46,7 @@ def _parser() -> argparse.ArgumentParser:
 
     cache = commands.add_parser("cache", help="list or clear the cache")
     cache.add_argument("action", choices=("list", "clear"))
+
+    memory = commands.add_parser("memory", help="say how much memory each recipe needs for a model")
+    memory.add_argument("parameters", nargs="+", metavar="COUNT", help="of parameters, such as 8B, 350m or 1.2e9")
     return parser

@@ -1,5 +1,6 @@
 """Makes a Hugging Face Trainer use one of our optimizers."""
 
+import contextlib
 import functools
 import inspect
 import warnings
@@ -38,11 +39,34 @@ def use_optimizer(trainer: Any, optimizer_class: type[FusedOptimizer] = AdamW, *
             "the DeepSpeed config names an optimizer, which the Trainer would use instead. Remove its "
             '"optimizer" section, or keep it and call opforge.integrations.deepspeed.install().'
         )
+    if options.get("step_in_backward"):
+        _check_stepping_in_backward(trainer, options)
+        trainer.training_step = functools.partial(_training_step, trainer)
+        trainer._get_grad_norm = lambda _, grad_norm=None: grad_norm  # it would scale the few gradients that are left
     trainer.create_optimizer = functools.partial(_create_optimizer, trainer, optimizer_class, options)
     # DeepSpeed and FSDP1 show the optimizer flat pieces of the gradients, so only they can find the norm.
     flattens = trainer.is_deepspeed_enabled or (trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2)
     if not flattens:
         trainer._clip_grad_norm = functools.partial(_clip_in_step, trainer)
+
+
+def _check_stepping_in_backward(trainer: Any, options: dict[str, Any]) -> None:
+    if trainer.args.max_grad_norm and str(options.get("clipping")).lower() != "running":
+        raise ValueError(
+            f"the Trainer clips at max_grad_norm={trainer.args.max_grad_norm}, but step_in_backward updates weights "
+            "before the norm is known. Pass clipping='running' too, or set TrainingArguments(max_grad_norm=0)."
+        )
+    if trainer.accelerator.scaler is not None:
+        raise ValueError("step_in_backward cannot work with fp16's loss scaling. Set TrainingArguments(bf16=True).")
+
+
+def _training_step(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only the last of the batches that are accumulated may step, and it needs the limit before its backward."""
+    optimizer = _ours_within(trainer.optimizer)
+    assert optimizer is not None, "create_optimizer has checked it"
+    optimizer.max_grad_norm = trainer.args.max_grad_norm or None
+    with contextlib.nullcontext() if trainer.accelerator.sync_gradients else optimizer.accumulating():
+        return type(trainer).training_step(trainer, *args, **kwargs)
 
 
 def _create_optimizer(

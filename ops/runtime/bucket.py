@@ -39,6 +39,8 @@ class Request:
     parameter and state are known to be unchanged, and may then check only the gradient."""
     last_checks: list[Callable[[], None]] = field(default_factory=list)
     """They wait for a GPU, so they run once the launches are prepared."""
+    places: Sequence[int] = ()
+    """Where each parameter stands among all of its optimizer's."""
     _checked: dict[int, Operands] = field(default_factory=dict)
 
     def operands(self, position: int, known: Member | None = None) -> Operands:

@@ -23,6 +23,7 @@ class GradientGuard:
     """
 
     _watch: "_SkipWatch | None" = None
+    _running: Tensor | float = 0.0
 
     def __init__(self) -> None:
         self._records: dict[torch.device, Tensor] = {}
@@ -30,7 +31,7 @@ class GradientGuard:
         self._latest: Tensor | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_records": self._records, "_latest": self._latest}
+        return {"_records": self._records, "_latest": self._latest, "_running": self._running}
 
     @property
     def skipped_steps(self) -> int:
@@ -39,6 +40,15 @@ class GradientGuard:
     @property
     def norm(self) -> Tensor | None:
         return None if self._latest is None else self._latest[0]
+
+    @property
+    def running_norm(self) -> float:
+        """What running clipping remembers of the last step. Reading it syncs with the device."""
+        return float(self._running)
+
+    @running_norm.setter
+    def running_norm(self, value: float) -> None:
+        self._running = self._running.fill_(value) if isinstance(self._running, Tensor) else value
 
     def controls(
         self, launches: Sequence[Launch], grads: Sequence[Any], max_norm: float, grad_scale: Any, found_inf: Any
@@ -49,15 +59,11 @@ class GradientGuard:
                 self._latest[0].zero_()
             return {}
         home = launches[0].device
-        if home not in self._records:
-            require_warm_up("the optimizer has not stepped yet")
-            with torch.inference_mode(False):
-                self._records[home] = torch.zeros(2, dtype=wide_dtype(home), device=home)
+        record = self._record_on(home)
         if not max_norm and grad_scale is None and found_inf is None:
             return {}
 
-        record, devices = self._records[home], {launch.device for launch in launches}
-        norm, skipped = record.unbind()
+        devices, norm = {launch.device for launch in launches}, None
         factor = None if grad_scale is None else _scalar_on(home, grad_scale).reciprocal()
         skip = None if found_inf is None else _scalar_on(home, found_inf) != 0
         if max_norm:
@@ -67,14 +73,70 @@ class GradientGuard:
             factor = clipping if factor is None else factor * clipping
             unusable = norm - norm != 0  # NaN unless the norm is finite
             skip = unusable if skip is None else skip | unusable
+        skip = record.new_zeros(()) if skip is None else skip.to(record.dtype)
+        self._count(record, norm, skip)
+        return _on_each(devices, torch.ones_like(skip) if factor is None else factor, skip)
+
+    def _record_on(self, home: torch.device) -> Tensor:
+        if home not in self._records:
+            require_warm_up("the optimizer has not stepped yet")
+            with torch.inference_mode(False):
+                self._records[home] = torch.zeros(2, dtype=wide_dtype(home), device=home)
+        return self._records[home]
+
+    def _count(self, record: Tensor, norm: Tensor | None, skip: Tensor) -> None:
+        if norm is not None:
             self._latest = record
-        skip = torch.zeros_like(skipped) if skip is None else skip.to(record.dtype)
         if not is_capturing():
             if self._watch is None or self._watch.record is not record:
                 self._watch = _SkipWatch(record)
             self._watch.tick()
-        torch.stack([norm.clone() if not max_norm else norm, skipped + skip], out=record)
-        return _on_each(devices, torch.ones_like(skip) if factor is None else factor, skip)
+        last_norm, skipped = record.unbind()
+        torch.stack([last_norm.clone() if norm is None else norm, skipped + skip], out=record)
+
+
+class RunningClip:
+    """Clips one step whose gradients come in buckets, each of which is used before the next one exists.
+
+    In place of the norm it takes the larger of the last step's norm and that of this step's buckets so far, the
+    present one included. Both leave out the buckets that are not finite, which are skipped.
+    """
+
+    def __init__(self, guard: GradientGuard, limit: float) -> None:
+        self._guard, self._limit = guard, limit
+        self._norms: list[Tensor] = []
+        self._so_far: Tensor | None = None
+
+    def controls(self, parts: Sequence[tuple[Sequence[Launch], Sequence[Any]]]) -> dict[torch.device, Tensor]:
+        """For one bucket, given as launches with their gradients."""
+        launches = [launch for own, _ in parts for launch in own]
+        if not launches:
+            return {}
+        home = self._norms[0].device if self._norms else launches[0].device
+        measures = [_total_measure(own, grads, {}, home) for own, grads in parts if own]
+        norm = norms.norm_from(measures[0] if len(measures) == 1 else norms.join(torch.stack(measures)))
+        usable = norm.nan_to_num(0.0, 0.0)
+        so_far = usable if self._so_far is None else torch.hypot(self._so_far, usable)
+        factor = (self._limit / (torch.maximum(so_far, self._remembered(home)) + _CLIP_EPS)).clamp_(max=1)
+        self._so_far, self._norms = so_far, [*self._norms, norm]
+        return _on_each({launch.device for launch in launches}, factor, (norm != usable).to(norm.dtype))
+
+    def finish(self) -> None:
+        if self._so_far is None:
+            self._guard.controls([], [], self._limit, None, None)
+            return
+        home, each = self._so_far.device, torch.stack(self._norms)
+        unusable = (each - each.nan_to_num(0.0, 0.0)).sum()  # 0, or what made a bucket's norm not finite
+        self._guard._count(self._guard._record_on(home), self._so_far + unusable, (unusable != 0).to(each.dtype))
+        self._remembered(home).copy_(self._so_far)
+
+    def _remembered(self, home: torch.device) -> Tensor:
+        kept = self._guard._running
+        if not isinstance(kept, Tensor) or kept.device != home:
+            require_warm_up("the optimizer has not stepped yet")
+            with torch.inference_mode(False):
+                kept = self._guard._running = _scalar_on(home, kept)
+        return kept
 
 
 class _SkipWatch:

@@ -116,7 +116,7 @@ def make_operands(
     shape = param.shape if whole_shape is None else whole_shape
     _, matrices, height, width = matrices_of(shape)
     whole = (max(1, matrices * height * width), max(1, height), max(1, width))  # means divide by these
-    member = Member(position, group, exempt_from_decay, kind, rows, whole, *keys, tuple(_extents(written)))
+    member = Member(position, group, exempt_from_decay, kind, rows, whole, *keys, tuple(extents_of(written)))
     return Operands(member, param, grad, state, ids)
 
 
@@ -195,10 +195,15 @@ def reach(tensor: Tensor) -> int:
 
 def sharing_memory(members: Iterable[Member]) -> tuple[set[int], set[int]]:
     """The positions whose written tensors may overlap another's, and those whose may overlap their own."""
+    return overlapping((*extent, each.position) for each in members for extent in each.extents)
+
+
+def overlapping(extents: Iterable[tuple[tuple[int, int], int, int, int]]) -> tuple[set[int], set[int]]:
+    """As `sharing_memory`, of extents that each end with their owner's number."""
     with_others: set[int] = set()
     with_itself: set[int] = set()
     last_space, last_end, last_position = None, 0, -1
-    for space, begin, end, position in sorted((*extent, each.position) for each in members for extent in each.extents):
+    for space, begin, end, position in sorted(extents):
         if space == last_space and begin < last_end:
             (with_itself if position == last_position else with_others).update((position, last_position))
         if space != last_space or end > last_end:
@@ -206,7 +211,7 @@ def sharing_memory(members: Iterable[Member]) -> tuple[set[int], set[int]]:
     return with_others, with_itself
 
 
-def _extents(tensors: Sequence[Tensor]) -> Iterator[Extent]:
+def extents_of(tensors: Sequence[Tensor]) -> Iterator[Extent]:
     device = tensors[0].get_device()
     for tensor in tensors:
         if size := tensor.nbytes:

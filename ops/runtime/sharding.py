@@ -23,10 +23,13 @@ def local(tensor: Any) -> Any:
     return torch_private.local_shard(tensor)
 
 
+def in_job() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def shards_among(tensors: Sequence[Tensor]) -> list[Tensor]:
     """The local tensors of the DTensors. Outside a distributed job it looks at none."""
-    in_job = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if not in_job or set(map(type, tensors)) <= {Tensor, torch.nn.Parameter}:
+    if not in_job() or set(map(type, tensors)) <= {Tensor, torch.nn.Parameter}:
         return []
     return [local(tensor) for tensor in tensors if is_dtensor(tensor)]
 

@@ -11,17 +11,18 @@ SOURCES = (Path(__file__), SHIM)
 _INSTRUCTION = re.compile(
     r'\basm\("([\w.]+) %0, %1(?:, %2)?;"\s*:\s*"=\w"\((\w+)\)\s*:\s*"\w"\((\w+)\)(?:, "\w"\((\w+)\))?\)'
 )
+_PREFETCH = re.compile(r'\basm volatile\("prefetch[^"]*" ::"l"\(\w+\)\)')
 _ALIGNMENT = ["-fsanitize=alignment", "-fno-sanitize-recover=alignment", "-fsanitize-minimal-runtime"]
 
 
 def as_cxx(source):
-    """The one rewrite: an instruction in PTX becomes a call to the shim."""
+    """The only rewrites: an instruction in PTX becomes a call to the shim, and a prefetch is dropped."""
 
     def call(found):
         name, result, *inputs = filter(None, found.groups())
         return f"{result} = ptx_{name.replace('.', '_')}({', '.join(inputs)})"
 
-    return _INSTRUCTION.sub(call, source)
+    return _PREFETCH.sub("", _INSTRUCTION.sub(call, source))
 
 
 def _kernels(text, flags):

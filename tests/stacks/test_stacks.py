@@ -45,6 +45,11 @@ def test_compact_state(tmp_path, device, worlds):
     ranks.run("on_compact", tmp_path, worlds, device)
 
 
+@on(2, 4)
+def test_stepping_in_backward(tmp_path, device, worlds):
+    ranks.run("on_backward", tmp_path, worlds, device)
+
+
 @needs("deepspeed")
 @on(2, 4)
 def test_deepspeed_with_nothing_compiled(tmp_path, device, worlds):

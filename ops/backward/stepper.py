@@ -1,0 +1,281 @@
+"""Follows one step from its first gradient to step(), and updates a bucket whenever one is full."""
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from operator import is_
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import torch_private
+from .. import requests
+from ..groups import Layout
+from ..runtime import sharding
+from ..runtime import step as stepping
+from ..runtime.guard import RunningClip
+from ..runtime.settings import Settings
+from ..runtime.streams import Lane
+from . import hazards
+from .hooks import Hooks
+from .parts import Parts, size_of
+
+if TYPE_CHECKING:
+    from ..optimizer import FusedOptimizer
+
+_NAMED_IN_MESSAGES = 3
+
+
+class _Arrival(NamedTuple):
+    param: Tensor
+    grad: "weakref.ref[Tensor]"
+    version: int
+    stream: torch.cuda.Stream | None
+
+    @property
+    def is_untouched(self) -> bool:
+        grad = self.param.grad
+        return grad is not None and grad is self.grad() and torch_private.version_of(grad) == self.version
+
+
+@dataclass
+class _Step:
+    """Parameters go by their ids."""
+
+    options: tuple[float, list[Layout], list[Settings]]
+    sizes: list[int]
+    bucket_bytes: int
+    clip: RunningClip | None
+    arrived: dict[int, _Arrival] = field(default_factory=dict)
+    """Those that have not been updated yet."""
+    bucket: dict[int, Tensor] = field(default_factory=dict)
+    filled: int = 0
+    updated: dict[int, Tensor] = field(default_factory=dict)
+    served: set[str] = field(default_factory=set)
+    passes: dict[int, "weakref.ref[Callable[[], None]] | None"] = field(default_factory=dict)
+    """For each backward pass, the callback that will mark its end; None once that has run."""
+    was_refused: bool = False
+
+    @property
+    def has_failed(self) -> bool:
+        return any(callback is not None and callback() is None for callback in self.passes.values())
+
+
+class BackwardStepper:
+    def __init__(self, optimizer: "FusedOptimizer") -> None:
+        self._owner = weakref.ref(optimizer)
+        self._lock = optimizer._planner.lock
+        self._hooks = Hooks(self._on_gradient)
+        self._lane = Lane(aside=optimizer._mode.offload)
+        self._parts: Parts | None = None
+        self._step: _Step | None = None
+        self._shared: set[int] = set()
+        """The ids of parameters that have had two gradients in one step, and so wait for step()."""
+        self._accumulations = 0
+        self._has_looked_for_scalers = False
+        weakref.finalize(self, self._lane.join).atexit = False
+        self.watch(requests.params_of(optimizer.param_groups))
+
+    @property
+    def _optimizer(self) -> "FusedOptimizer":
+        optimizer = self._owner()
+        assert optimizer is not None, "it owns this object"
+        return optimizer
+
+    def watch(self, params: Iterable[Tensor]) -> None:
+        self._hooks.add(params)
+
+    @contextlib.contextmanager
+    def accumulating(self) -> Iterator[None]:
+        self._accumulations += 1
+        try:
+            yield
+        finally:
+            self._accumulations -= 1
+
+    @torch_private.disable_dynamo
+    def _on_gradient(self, param: Tensor) -> None:
+        with self._lock, torch.no_grad():
+            key, grad, backward = id(param), param.grad, torch_private.current_backward()
+            if (step := self._step) and backward not in step.passes and step.has_failed and not step.was_refused:
+                self.abandon_step()
+            if self._step is not None and key in self._step.updated:
+                self._refuse_second_gradient(self._step, param)
+            if self._accumulations or grad is None:
+                if self._step is not None:
+                    self._step.arrived.pop(key, None)
+                    self._step.bucket.pop(key, None)
+                return
+            step = self._step or self._begin(in_backward=True)
+            assert self._parts is not None
+            if key not in self._parts.place_of:  # it has left its group, or its group is newer than this step
+                return
+            if backward >= 0 and backward not in step.passes:
+                self._await_end(step, backward)
+            if key in step.arrived:
+                self._shared.add(key)
+                step.bucket.pop(key, None)
+            # The newest gradient always stays, so that step() can tell whether something has edited the gradients.
+            if step.filled >= step.bucket_bytes and key not in self._parts.waiting:
+                self._update(step, list(step.bucket.values()))
+            shard = sharding.local(grad)
+            stream = torch.cuda.current_stream(shard.device) if shard.is_cuda else None
+            step.arrived[key] = _Arrival(param, weakref.ref(grad), torch_private.version_of(grad), stream)
+            if key not in self._shared and key not in self._parts.waiting:
+                step.bucket[key] = param
+                step.filled += size_of(param)
+
+    def _begin(self, in_backward: bool) -> _Step:
+        optimizer = self._optimizer
+        parts = self._follow_groups()
+        options = optimizer._read_options()
+        optimizer._mode.check_limit(options[0])
+        if in_backward:
+            hazards.refuse_replicas(parts.params)
+            if not self._has_looked_for_scalers:
+                hazards.refuse_loss_scaling()
+                self._has_looked_for_scalers = True
+        clip = RunningClip(optimizer._guard, options[0]) if options[0] else None
+        sizes = [len(group["params"]) for group in optimizer.param_groups]
+        self._step = _Step(options, sizes, parts.bucket_bytes(), clip)
+        return self._step
+
+    def _follow_groups(self) -> Parts:
+        optimizer, parts = self._optimizer, self._parts
+        params = requests.params_of(optimizer.param_groups)
+        is_same = parts is not None and len(params) == len(parts.params) and all(map(is_, params, parts.params))
+        if not is_same or len(self._hooks) != len(params):
+            self._hooks.follow(params)
+        if parts is None or not is_same:
+            parts = self._parts = Parts(params, optimizer._planner.library, optimizer._mode.bucket_bytes)
+            self._shared &= parts.place_of.keys()
+        return parts
+
+    @staticmethod
+    def _await_end(step: _Step, backward: int) -> None:
+        passes = step.passes
+
+        def mark_end() -> None:
+            passes[backward] = None
+
+        torch_private.call_after_backward(mark_end)
+        passes[backward] = weakref.ref(mark_end)
+
+    def _refuse_second_gradient(self, step: _Step, param: Tensor) -> None:
+        step.was_refused, param.grad = True, None
+        self._shared.add(id(param))
+        raise RuntimeError(
+            f"{self._names([param])} has a second gradient, but step_in_backward has updated it since the last step(). "
+            "To add up several backward passes, run all but the last inside `with optimizer.accumulating():`. If "
+            "checkpointed segments share this weight, checkpoint with use_reentrant=False. The second gradient was "
+            "dropped. Call step() or zero_grad() to go on."
+        )
+
+    def _update(self, step: _Step, params: Sequence[Tensor]) -> None:
+        """Steps these parameters, which all have gradients, and frees those."""
+        optimizer, (_, layouts, settings) = self._optimizer, step.options
+        assert self._parts is not None
+        grads = {id(param): param.grad for param in params}
+        sources: dict[torch.device, set[torch.cuda.Stream]] = {}
+        for param in params:
+            if (shard := sharding.local(param)).is_cuda:
+                stream = getattr(step.arrived.get(id(param)), "stream", None)
+                sources.setdefault(shard.device, set()).update(() if stream is None else (stream,))
+        with self._lane.running(sources, grads):
+            work = []
+            for places, members, planner in self._parts.covering(params, step.bucket_bytes):
+                tensors = members, [grads.get(id(each)) for each in members], list(map(optimizer.state.get, members))
+                request = requests.for_some(optimizer, layouts, step.sizes, places, *tensors)
+                launches = planner.launches(request)
+                stepping.configure(request, launches, settings)
+                work.append((request, launches))
+            controls = step.clip.controls([(own, request.grads) for request, own in work]) if step.clip else {}
+            for request, launches in work:
+                is_first = not step.updated
+                # Marked first: after an interrupt a weight may have missed its update, but never gets two.
+                for param, grad in zip(request.params, request.grads, strict=True):
+                    if grad is not None:
+                        step.updated[id(param)], param.grad = param, None
+                        step.arrived.pop(id(param), None)
+                        step.bucket.pop(id(param), None)
+                stepping.run_passes(request, launches, controls)
+                step.served |= {launch.backend for launch in launches}
+                optimizer._after_step(request, launches, is_first)
+        step.filled = 0
+
+    def finish_step(self) -> None:
+        optimizer = self._optimizer
+        if any(getattr(optimizer, name, None) is not None for name in ("grad_scale", "found_inf")):
+            self.abandon_step()
+            raise RuntimeError(hazards.SCALER_REFUSAL)
+        step, known_parts = self._step or self._begin(in_backward=False), self._parts
+        parts, options = self._follow_groups(), optimizer._read_options()
+        is_late, was_early = parts is known_parts and options != step.options, bool(step.updated)
+        if parts is not known_parts or not was_early:
+            step.options, step.sizes = options, [len(group["params"]) for group in optimizer.param_groups]
+        if not was_early:
+            step.clip = RunningClip(optimizer._guard, options[0]) if options[0] else None
+        regained = [param for param in step.updated.values() if param.grad is not None]
+        failed = step.has_failed
+        # The gradients that had to wait are there to be averaged.
+        watched = (each for key, each in step.arrived.items() if key not in parts.waiting)
+        was_edited = bool(regained) or not (failed or all(each.is_untouched for each in watched))
+        if failed and not step.was_refused:
+            self.warn_of_open_step("backward raised halfway, and step() now uses the gradients that it had made")
+        with torch.no_grad():
+            left = [each for each in reversed(parts.params) if each.grad is not None and id(each) not in step.updated]
+            self._update(step, left)
+            self._lane.join()
+            self._step = None
+            if step.clip is not None:
+                step.clip.finish()
+        optimizer._served = step.served or optimizer._served
+        for param in regained:
+            param.grad = None
+        if was_early and was_edited:
+            raise RuntimeError(
+                "gradients were changed between backward() and step(), as clip_grad_norm_ does. But step_in_backward "
+                "had used and freed most of them by then, so those were not changed. To clip, pass max_grad_norm and "
+                "clipping='running' to the optimizer. Make other changes in Tensor.register_hook()."
+            )
+        if was_early and is_late:
+            warnings.warn(
+                "an option such as lr was changed between backward() and step(). With step_in_backward a step has the "
+                "values that its backward began with, so the change comes a step late. Make it before backward().",
+                stacklevel=2,
+            )
+
+    def abandon_step(self) -> None:
+        """Lets the next step begin, although this one has not seen step()."""
+        with self._lock:
+            step, cause = self._step, "step() was not called after backward"
+            if step is not None and step.has_failed:
+                cause = "backward raised halfway"
+            self.forget_step()
+            self._warn(step, cause)
+
+    def forget_step(self) -> None:
+        self._lane.join()
+        self._step = None
+
+    def warn_of_open_step(self, cause: str) -> None:
+        self._warn(self._step, cause)
+
+    def _warn(self, step: _Step | None, cause: str) -> None:
+        if step is not None and step.updated and self._parts is not None:
+            warnings.warn(
+                f"{cause}. With step_in_backward, {len(step.updated)} of {len(self._parts.params)} parameters had been "
+                f"updated already, and stay so: {self._names(list(step.updated.values()))}. Each parameter's "
+                "state['step'] counts its updates. A backward inside optimizer.accumulating() updates nothing.",
+                stacklevel=4,
+            )
+
+    def _names(self, params: Sequence[Tensor]) -> str:
+        optimizer, wanted = self._optimizer, {id(param) for param in params[:_NAMED_IN_MESSAGES]}
+        labels: list[Any] = [
+            each.label for each in optimizer._parameters(optimizer.param_groups) if id(each.tensor) in wanted
+        ]
+        return ", ".join(labels) + (f" and {len(params) - len(labels)} more" if len(params) > len(labels) else "")

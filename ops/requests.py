@@ -1,0 +1,75 @@
+"""Gathers the tensors of a step, or of a part of one, and checks those that the planner asks about."""
+
+import functools
+from collections.abc import Callable, Sequence
+from operator import is_
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from . import masters, offload
+from .groups import Group, Layout
+from .runtime.bucket import Request
+from .runtime.operands import Member, Operands
+from .state import Parameter, Parameters
+
+if TYPE_CHECKING:
+    from .optimizer import FusedOptimizer
+
+
+def params_of(groups: Sequence[Group]) -> list[Tensor]:
+    params: list[Tensor] = []
+    for group in groups:
+        params += group["params"]
+    return params
+
+
+def for_all(optimizer: "FusedOptimizer", layouts: list[Layout]) -> Request:
+    groups, state = optimizer.param_groups, optimizer.state
+    params = params_of(groups)
+    # A tensor's hash is Python code, so look-ups are avoided where the state is in the parameters' order.
+    in_order = len(state) == len(params) and all(map(is_, state, params))
+    states = list(state.values() if in_order else map(state.get, params))
+    sizes = [len(group["params"]) for group in groups]
+    return for_some(optimizer, layouts, sizes, range(len(params)), params, [param.grad for param in params], states)
+
+
+def for_some(
+    optimizer: "FusedOptimizer",
+    layouts: list[Layout],
+    sizes: list[int],
+    places: Sequence[int],
+    params: list[Tensor],
+    grads: list[Any],
+    states: list[Any],
+) -> Request:
+    """The first two lists are of all the groups. The others are of the parameters that stand at `places`."""
+    last_checks: list[Callable[[], None]] = []
+    parameters: list[Parameters] = []  # a steady step needs none
+
+    def check(position: int, known: Member | None) -> Operands:
+        if not parameters:
+            parameters.append(Parameters(optimizer.param_groups, layouts, optimizer._TAKES_SPARSE))
+        parameter = parameters[0][places[position]]
+        grad, rows, ids, transient = parameter.checked_grad(grads[position])
+        if rows is not None and ids is not None:
+            last_checks.append(functools.partial(optimizer._check_rows, parameter, ids, rows))
+        if known is not None and ids is not None and known.fits_sparse(grad, rows):
+            state = {key: states[position][key] for key in known.kind.keys}
+            return Operands(known, parameter.tensor, grad, state, ids)
+        state = states[position] = optimizer.state[parameter.tensor]
+        with offload.naming_the_need(optimizer):
+            optimizer._complete_state(parameter, state)
+        operands = parameter.operands(position, state, grad, rows, ids, transient)
+        if "master" in operands.state:
+            _round_as_the_group_does(optimizer, parameter, operands)
+        return operands
+
+    return Request(params, grads, states, layouts, sizes, check, last_checks, places)
+
+
+def _round_as_the_group_does(optimizer: "FusedOptimizer", parameter: Parameter, operands: Operands) -> None:
+    rounding = masters.rounding_of(optimizer.param_groups[parameter.group])
+    if (previous := optimizer._roundings.setdefault(parameter.tensor, rounding)) != rounding:
+        masters.rewrite(operands.param, operands.state["master"], rounding, previous)
+        optimizer._roundings[parameter.tensor] = rounding

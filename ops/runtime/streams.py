@@ -1,0 +1,79 @@
+"""The CUDA stream on which buckets are stepped during backward, and how long their gradients must live."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ...op_builder.toolchains.cuda_module import DriverError
+from .capture import is_capturing
+from .pinned import context_of
+
+_PROCESSORS_FOR_THE_BUS = 16
+"""Multiprocessors enough to keep the bus full."""
+
+
+@functools.cache
+def _narrow_stream(device: torch.device) -> torch.cuda.Stream:
+    """Its kernels may use only a few multiprocessors. Otherwise one that waits for the bus would occupy them all."""
+    context = context_of(device)
+    driver, call = context.driver, context.call
+    try:
+        whole = call(driver.cuDeviceGetDevResource, context.device, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
+        part = call(driver.cuDevSmResourceSplitByCount, 1, whole, 0, _PROCESSORS_FOR_THE_BUS)
+        flags = driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM
+        green = call(driver.cuGreenCtxCreate, call(driver.cuDevResourceGenerateDesc, part, 1), context.device, flags)
+        handle = call(driver.cuGreenCtxStreamCreate, green, driver.CUstream_flags.CU_STREAM_NON_BLOCKING, 0)
+    except (DriverError, RuntimeError):  # a driver before R555, or a GPU that cannot be divided
+        return torch.cuda.Stream(device)
+    return torch.cuda.ExternalStream(int(handle), device)
+
+
+class Lane:
+    """Runs buckets one after another, and each after the streams that made its gradients.
+
+    With `aside`, a bucket runs beside backward, which goes on until the next one is full.
+    """
+
+    def __init__(self, aside: bool) -> None:
+        self._aside = aside
+        self._last: dict[torch.device, torch.cuda.Stream] = {}
+        self._in_flight: list[tuple[torch.cuda.Event, set[torch.cuda.Stream], Any]] = []
+        """When a bucket is over, the streams that could reuse its memory, and what must live until then."""
+
+    @contextlib.contextmanager
+    def running(self, sources: Mapping[torch.device, set[torch.cuda.Stream]], kept: Any) -> Iterator[None]:
+        earlier, aside = len(self._in_flight), self._aside and not is_capturing()
+        with contextlib.ExitStack() as stack:
+            for device, makers in sources.items():
+                current = torch.cuda.current_stream(device)
+                stream = _narrow_stream(device) if aside else current
+                others = {*makers, current} - {stream}
+                for other in others | {self._last.get(device, stream)} - {stream}:
+                    stream.wait_stream(other)
+                self._last[device] = stream
+                if others:
+                    stack.enter_context(torch.cuda.stream(stream))
+                    stack.callback(self._hold, stream, others, kept)
+            yield
+        self._release(earlier)
+
+    def join(self) -> None:
+        """Whatever the current streams do from now on comes after every bucket."""
+        self._release(len(self._in_flight))
+        for device, stream in self._last.items():
+            if (current := torch.cuda.current_stream(device)) != stream:
+                current.wait_stream(stream)
+        self._last = {}
+
+    def _hold(self, stream: torch.cuda.Stream, others: set[torch.cuda.Stream], kept: Any) -> None:
+        self._in_flight.append((stream.record_event(), others, kept))
+
+    def _release(self, count: int) -> None:
+        # With record_stream() instead, the host would run ahead and allocate every gradient before one was freed.
+        for over, streams, _ in self._in_flight[:count]:
+            for stream in streams:
+                stream.wait_event(over)
+        del self._in_flight[:count]

@@ -1,0 +1,208 @@
+"""What stepping during backward cannot get right is refused or reported, and the next step works."""
+
+import copy
+import gc
+import warnings
+
+import pytest
+import torch
+from support.cases import ADAMW
+from support.checking import assert_same_bits
+from support.training import Model, Run, assert_runs_equal, twins
+
+pytestmark = pytest.mark.filterwarnings("error:.*step_in_backward")
+EAGER = {"step_in_backward": True, "bucket_bytes": 1}
+
+
+def start(model=None, **options):
+    model = model or Model()
+    return Run(model, ADAMW.make(model.named_parameters(), **EAGER | options))
+
+
+def assert_goes_on_as_an_ordinary_run(run):
+    model = copy.deepcopy(run.model)
+    ordinary = Run(model, ADAMW.make(model.named_parameters()))
+    with warnings.catch_warnings(action="ignore"):
+        ordinary.optimizer.load_state_dict(copy.deepcopy(run.optimizer.state_dict()))
+    assert_runs_equal(ordinary.train(range(7, 9)), run.train(range(7, 9)))
+
+
+def fail_halfway(run):
+    def fail(_):
+        raise ZeroDivisionError
+
+    with run.model.blocks[0][0].weight.register_hook(fail), pytest.raises(ZeroDivisionError):
+        run.model(0).backward()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"max_grad_norm": 1.0}, ValueError, "clipping='running'"),
+        ({"clipping": "global"}, ValueError, "'exact' or 'running'"),
+        ({"bucket_bytes": 0}, ValueError, "bucket_bytes"),
+        ({"bucket_bytes": "64MB"}, TypeError, "bucket_bytes"),
+        ({"step_in_backward": "no"}, TypeError, "step_in_backward must be True or False"),
+        ({"offload": "cpu"}, TypeError, "offload must be True or False"),
+    ],
+)
+def test_options(options, error, message):
+    with pytest.raises(error, match=message):
+        start(**options)
+
+
+def test_a_limit_that_is_set_later():
+    optimizer = start().optimizer
+    with pytest.raises(ValueError, match="clipping='running'"):
+        optimizer.max_grad_norm = 1.0
+    assert optimizer.max_grad_norm is None
+
+
+def test_an_option_in_a_group_warns():
+    with pytest.warns(UserWarning, match="'offload' has no effect. Pass it to the optimizer"):
+        ADAMW.make([{"params": Model().parameters(), "offload": True}])
+
+
+@pytest.mark.parametrize("size", [1, 3000, 10**9])
+def test_a_second_backward_accumulates_or_raises(size):
+    ordinary, early = twins(ADAMW, Model(), EAGER | {"bucket_bytes": size})
+    for run in (ordinary, early):
+        run.model(0).backward()
+    if size == 10**9:
+        for run in (ordinary, early):
+            run.train([1])
+        assert_runs_equal(ordinary, early)
+        return
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"blocks\.2\.0\.\w+\) has a second gradient.*accumulating"):
+            early.model(1).backward()
+    early.optimizer.step()
+    assert early.counts() == [1] * 7
+    assert_goes_on_as_an_ordinary_run(early)
+
+
+def test_accumulating_after_the_update_raises():
+    run = start()
+    run.model(0).backward()
+    with run.optimizer.accumulating(), pytest.raises(RuntimeError, match="second gradient"):
+        run.model(1).backward()
+
+
+def test_a_weight_that_reentrant_segments_share():
+    model = Model(layers=(0, 1, 0), reentrant=True)
+    runs = twins(ADAMW, copy.deepcopy(model), EAGER | {"bucket_bytes": 10**9})
+    assert_runs_equal(*(run.train(range(2)) for run in runs))
+    run = start(model)
+    with pytest.raises(RuntimeError, match=r"blocks\.0\.0.*use_reentrant=False"):
+        run.train(range(1))
+    assert max(run.counts()) == 1
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize("then", ["zero_grad", "step", "backward"])
+def test_a_backward_that_raises_halfway(then, reentrant):
+    run = start(Model(reentrant=reentrant)).train(range(1))
+    fail_halfway(run)
+    updated = run.counts().count(2)
+    assert 0 < updated < 7
+    with pytest.warns(UserWarning, match=rf"raised halfway.* {updated} of 7 parameters.*\(blocks\.2\.0\.weight\)"):
+        if then == "backward":
+            run.model.zero_grad()
+            run.train([1])
+        else:
+            getattr(run.optimizer, then)()
+    assert max(run.counts()) == 2 + (then == "backward")
+    assert_goes_on_as_an_ordinary_run(run)
+
+
+def test_discarding_or_saving_a_step_that_has_begun_warns():
+    run = start()
+    run.model(0).backward()
+    with pytest.warns(UserWarning, match="saved before step.* 6 of 7"):
+        run.optimizer.state_dict()
+    with pytest.warns(UserWarning, match=r"step\(\) was not called.* 6 of 7"):
+        run.optimizer.zero_grad()
+    assert_goes_on_as_an_ordinary_run(run)
+
+
+def test_a_bad_option_stops_backward_before_any_update():
+    run = start()
+    run.optimizer.param_groups[0]["eps"] = -1.0
+    with pytest.raises(ValueError, match="eps"):
+        run.model(0).backward()
+    assert run.counts() == [0] * 7
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda model: torch.nn.utils.clip_grad_norm_(model.parameters(), 1e9),
+        lambda model: torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1, foreach=False),
+        lambda model: torch.nn.utils.clip_grad_value_(model.parameters(), 0.1),
+        lambda model: model.zero_grad(),
+        lambda model: setattr(model.embedding, "grad", model.embedding.grad / 2),
+        lambda model: setattr(model.blocks[2][0].bias, "grad", torch.ones(24)),
+    ],
+)
+def test_editing_gradients_after_backward_is_reported(edit):
+    run = start()
+    run.model(0).backward()
+    edit(run.model)
+    with pytest.raises(RuntimeError, match=r"changed between backward.*clipping='running'"):
+        run.optimizer.step()
+    assert max(run.counts()) == 1
+    assert_goes_on_as_an_ordinary_run(run)
+
+
+def test_a_rate_that_is_set_after_backward_is_reported_and_splits_no_step():
+    ordinary, early = twins(ADAMW, Model(), EAGER)
+    early.model(0).backward()
+    early.optimizer.param_groups[0]["lr"] = 0.5
+    with pytest.warns(UserWarning, match="a step late"):
+        early.optimizer.step()
+    assert_runs_equal(ordinary.train([0]), early)
+
+
+def test_a_scaler_is_refused_before_any_weight_moves():
+    run, scaler = start(), torch.amp.GradScaler("cpu")
+    with pytest.raises(RuntimeError, match=r"GradScaler.*bf16"):
+        scaler.scale(run.model(0)).backward()
+    assert run.counts() == [0] * 7
+    scaler = torch.amp.GradScaler("cpu", enabled=False)
+    run.optimizer.zero_grad()
+    scaler.scale(run.model(0)).backward()
+    scaler.step(run.optimizer)
+    assert run.counts() == [1] * 7
+
+
+def test_a_scaler_that_comes_later_is_refused_at_the_step():
+    run, scaler = start().train(range(1)), torch.amp.GradScaler("cpu")
+    scaler.scale(run.model(0)).backward()
+    with pytest.warns(UserWarning, match="6 of 7"), pytest.raises(RuntimeError, match="GradScaler"):
+        scaler.step(run.optimizer)
+
+
+def test_dropping_the_optimizer_removes_its_hooks():
+    run = start().train(range(1))
+    model, before = run.model, copy.deepcopy(run.model.state_dict())
+    gc.collect()
+    gc.disable()
+    try:
+        del run
+        model(0).backward()
+    finally:
+        gc.enable()
+    assert_same_bits(model.state_dict(), before)
+    assert all(param.grad is not None and not param._post_accumulate_grad_hooks for param in model.parameters())
+
+
+def test_a_newer_optimizer_takes_over():
+    ordinary, old = twins(ADAMW, Model(), EAGER)
+    new = start(old.model).train(range(2))
+    assert_runs_equal(ordinary.train(range(2)), new)
+    assert old.counts() == [0] * 7
+    with pytest.raises(RuntimeError, match="a newer optimizer"):
+        old.optimizer.step()
+    del new
+    gc.collect()
+    assert old.train(range(2)).counts() == [2] * 7

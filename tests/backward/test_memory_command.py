@@ -1,0 +1,58 @@
+"""`opforge memory`."""
+
+import pytest
+import torch
+from support.checking import give_grads
+
+from opforge import ops
+from opforge.cli import main, memory
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        *((text, 8 * 10**9) for text in ("8B", "8b", " 8 B\r\n", "8bn", "8G", "8 Billion", "8,000,000,000", "8e9")),
+        *((text, 350_000_000) for text in ("350m", "350M", "0.35B", ".35b", "350_000_000", "350 000 000", "3.5E+8")),
+        ("1.2e9", 1_200_000_000),
+        ("8.03B", 8_030_000_000),
+    ],
+)
+def test_counts_as_people_type_them(text, count):
+    assert memory.read_count(text) == count
+
+
+@pytest.mark.parametrize(
+    "text", ["", "B", ".", "e9", "0", "1.5", "1,5B", "1,235B", "8GB", "8x7B", "nan", "1e999", "9" * 5000]
+)
+def test_what_is_no_count_is_refused(text, capsys):
+    assert main(["memory", text]) == 1
+    assert "Write it as 8B" in capsys.readouterr().err
+
+
+def test_the_table(capsys):
+    assert main(["memory", "8", "B"]) == 0
+    rows = {line[:22].strip(): line[22:].split() for line in capsys.readouterr().out.splitlines()[2:11]}
+    assert rows["recipe"] == ["weights", "gradients", "state", "device", "host"]
+    assert rows["fp32"] == ["29.80", "29.80", "59.60", "119.21", "0.00"]
+    assert rows["compact, both"] == ["14.90", "0.00", "0.47", "15.37", "22.35"]
+
+
+@pytest.mark.parametrize(
+    ("name", "cls", "options"),
+    [
+        ("fp32", ops.AdamW, {}),
+        ("masters", ops.AdamW, {"master_weights": True}),
+        ("bf16", ops.AdamW, {"stochastic_rounding": True}),
+        ("compact", ops.AdamW, {"state_dtype": "int8", "master_bits": 24}),
+        ("AdamW8bit", ops.AdamW8bit, {}),
+        ("compact, both", ops.AdamW, {"state_dtype": "int8", "master_bits": 24, "step_in_backward": True}),
+    ],
+)
+def test_its_bytes_are_those_of_real_optimizers(name, cls, options):
+    param = torch.nn.Parameter(torch.randn(128, 128, dtype=torch.float32 if name == "fp32" else torch.bfloat16))
+    optimizer, recipe = cls([param], **options), memory.RECIPES[name]
+    give_grads([param])
+    optimizer.step()
+    state = sum(value.nbytes for key, value in optimizer.state[param].items() if key != "step")
+    held = (param.nbytes, 0 if param.grad is None else param.grad.nbytes, state)
+    assert [each / param.numel() for each in held] == [recipe.weights, recipe.gradients, recipe.state + recipe.host]
