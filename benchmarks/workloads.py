@@ -33,6 +33,9 @@ LLAMA_1B = {
 }
 """Llama-3.2-1B, whose output head is its embedding."""
 
+LLAMA_8B = LLAMA_1B | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+"""Llama-3-8B, which has an output head of its own."""
+
 
 def llama(config: dict[str, int]) -> Shapes:
     width, inner = config["hidden_size"], config["intermediate_size"]

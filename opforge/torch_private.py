@@ -4,6 +4,7 @@ Modules that must import without torch import this one inside their functions.
 """
 
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -75,6 +76,23 @@ def is_flattened_by_fsdp1(param: Tensor) -> bool:
 def version_of(tensor: Tensor) -> int:
     """It rises whenever the tensor is changed in place."""
     return tensor._version
+
+
+def count_foreach_edits(dtensor: Tensor) -> None:
+    """Makes `version_of` rise at in-place foreach operations too, which it does not for a DTensor."""
+    if type(dtensor) is torch.distributed.tensor.DTensor:
+        dtensor.__class__ = _counting_class(type(dtensor))
+
+
+@functools.cache
+def _counting_class(base: type) -> Any:
+    def call(_: type, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if (name := getattr(function, "__name__", "")).startswith("_foreach_") and name.endswith("_"):
+                torch.autograd.graph.increment_version(arguments[0])
+            return function(*arguments, **keywords or {})
+
+    return type(base.__name__, (base,), {"__slots__": (), "__torch_function__": classmethod(call)})
 
 
 def current_backward() -> int:

@@ -43,6 +43,22 @@ def test_the_optimizers_own_fields():
     assert all(hasattr(optimizer, name) for name in torch_private.OPTIMIZER_INIT_ONLY)
 
 
+def test_what_a_hook_asks_of_autograd():
+    leaf, seen = torch.ones(2, requires_grad=True), []
+    leaf.register_hook(lambda _: torch_private.call_after_backward(lambda: seen.append("end")))
+    leaf.register_post_accumulate_grad_hook(lambda _: seen.append(torch_private.current_backward() >= 0))
+    leaf.sum().backward()
+    assert seen == [True, "end"] and torch_private.current_backward() == -1
+    assert torch_private.version_of(leaf.grad) < torch_private.version_of(leaf.grad.mul_(2))
+
+
+def test_a_scaler_in_use():
+    scaler = torch.amp.GradScaler("cpu")
+    assert not torch_private.has_scaled_a_loss(scaler)
+    scaler.scale(torch.ones(()))
+    assert torch_private.has_scaled_a_loss(scaler)
+
+
 def test_the_places_in_a_tensors_records():
     assert torch_private.tensor_places() is not None, "steps now read their tensors in Python, five times slower"
 

@@ -121,7 +121,8 @@ class BackwardStepper:
             # The newest gradient always stays, so that step() can tell whether something has edited the gradients.
             if step.filled >= step.bucket_bytes and key not in self._parts.waiting:
                 self._update(step, list(step.bucket.values()))
-            shard = sharding.local(grad)
+            if (shard := sharding.local(grad)) is not grad:
+                torch_private.count_foreach_edits(grad)
             stream = torch.cuda.current_stream(shard.device) if shard.is_cuda else None
             step.arrived[key] = _Arrival(param, weakref.ref(grad), torch_private.version_of(grad), stream)
             if key not in self._shared and key not in self._parts.waiting:

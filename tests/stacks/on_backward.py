@@ -83,10 +83,11 @@ def check_running_clipping_sees_the_whole_norm_and_resumes(job):
 def check_clipping_by_hand_is_reported(job):
     model = sharded_model(line(job))
     optimizer = ADAMW.make(model.parameters(), **EAGER)
-    loss_of(model, 0, job).backward()
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-    with pytest.raises(RuntimeError, match="changed between backward"):
-        optimizer.step()
+    for foreach in (None, False, True):
+        loss_of(model, 0, job).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1e9, foreach=foreach)
+        with pytest.raises(RuntimeError, match="changed between backward"):
+            optimizer.step()
 
 
 def check_offload_under_fsdp_resumes(job):

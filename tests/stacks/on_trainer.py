@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer and Accelerate, on a small GPT-2 with random weights."""
+"""Hugging Face's Trainer and Accelerate."""
 
 from unittest import mock
 
@@ -6,46 +6,15 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from peft import LoraConfig, get_peft_model
 from support.cases import ADAMW
 from support.checking import assert_same_bits
 from support.compact import COMPACT
-from transformers import GPT2Config, GPT2LMHeadModel, PrinterCallback, Trainer, TrainingArguments, set_seed
+from trainers import make_trainer
 from unsharded import TOLERANCE, Unsharded, batch_of, make_model
 
 from opforge import ops
 from opforge.integrations.deepspeed import install
 from opforge.integrations.transformers import use_optimizer
-
-# None is a default, and the limit is under every step's norm, so that each shows in the weights.
-ARGUMENTS = {
-    "learning_rate": 0.02,
-    "weight_decay": 0.5,
-    "adam_beta1": 0.8,
-    "adam_beta2": 0.95,
-    "adam_epsilon": 1e-3,
-    "max_grad_norm": 0.2,
-    "gradient_accumulation_steps": 2,
-    "warmup_steps": 1,
-    "max_steps": 4,
-}
-
-
-def make_trainer(job, name="unsaved", lora=False, dtype=torch.float32, **arguments):
-    set_seed(0)
-    sizes = {"n_layer": 1, "n_head": 2, "n_embd": 16, "n_positions": 8, "vocab_size": 33}
-    # A GPU's fused attention does not promise the same gradients twice.
-    config = GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, attn_implementation="eager")
-    model = GPT2LMHeadModel(config).to(dtype)
-    if lora:
-        model = get_peft_model(model, LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True))
-    data = [{"input_ids": row, "labels": row} for row in torch.randint(33, (64, 8))]
-    fixed = {"per_device_train_batch_size": 2, "logging_steps": 1, "save_strategy": "no", "optim": "adamw_torch"}
-    fixed |= {"use_cpu": job.device == "cpu", "report_to": "none", "disable_tqdm": True}
-    folder = job.folder / f"{name}-{job.world}"
-    trainer = Trainer(model, TrainingArguments(str(folder), **fixed | ARGUMENTS | arguments), train_dataset=data)
-    trainer.remove_callback(PrinterCallback)
-    return trainer
 
 
 def outcome(trainer, **options):

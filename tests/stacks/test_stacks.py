@@ -85,6 +85,15 @@ def test_the_example_fine_tunes_distilgpt2():
     assert resumed == ours == pytest.approx(theirs, abs=1e-3)
 
 
+@needs("transformers", "accelerate")
+def test_the_offloaded_example_learns_a_text_and_saves_the_model(tmp_path):
+    (text := tmp_path / "text.txt").write_text("Purple otters file taxes.\r\n", "utf-8-sig")
+    arguments = ["--steps=3", "--lr=3e-4", "--text", text, "--save", tmp_path / "tuned"]
+    output = run_script("examples/offloaded_finetune.py", *arguments)
+    first, last = map(float, re.search(r"loss (\S+) -> (\S+) on cpu", output).groups())
+    assert last < 0.7 * first and (tmp_path / "tuned" / "model.safetensors").exists()
+
+
 @needs("transformers", "peft")
 def test_the_training_benchmark_compares_equal_work(tmp_path):
     run_script("benchmarks/training.py", "--size=tiny", "--rounds=1", "--json", tmp_path / "results.json")

@@ -100,3 +100,11 @@ def test_lars_excludes_by_name(make_trainer):
     optimizer.step()
     assert optimizer.backends == {"cpu"}
     assert_same_bits(weights, expected)
+
+
+def test_stepping_in_backward_needs_running_clipping_or_none(make_trainer):
+    with pytest.raises(ValueError, match=r"clipping='running'.*TrainingArguments\(max_grad_norm=0\)"):
+        use_optimizer(make_trainer(), step_in_backward=True)
+    (trainer := make_trainer(max_grad_norm=0)).accelerator.scaler = torch.amp.GradScaler("cpu")
+    with pytest.raises(ValueError, match="bf16=True"):
+        use_optimizer(trainer, step_in_backward=True)
