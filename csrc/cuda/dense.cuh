@@ -93,7 +93,7 @@ static inline void update_blocks(const Prepared<F>& c, const Tensor& t, const vo
     // Few warps fit beside this kernel's registers, and they compute for long. So that memory does not idle meanwhile,
     // each block starts the loads of one that will run a little later.
     const i64 ahead = start + CHUNKS_AHEAD * OPFORGE_CHUNK;
-    if (CHUNKS_AHEAD && ahead + OPFORGE_CHUNK <= t.size) {
+    if (ahead + OPFORGE_CHUNK <= t.size) {
         Packs<F, LENGTH>::template prefetch<Pass::READS>(t, grad, ahead + threadIdx.x * LENGTH * PACKS);
     }
     OPFORGE_UNROLL

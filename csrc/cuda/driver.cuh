@@ -40,9 +40,9 @@ template <int CAPACITY> static inline void write_parcel(const Parcel<CAPACITY>& 
 #define OPFORGE_BOUNDED_KERNEL(name, ...) \
     extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const opforge::Job job)
 #define OPFORGE_KERNEL(name) OPFORGE_BOUNDED_KERNEL(name, opforge::THREADS)
-// Left alone, the compiler gives a kernel that encodes blocks so many registers that few warps are in flight.
+// A kernel that encodes blocks gets at most 128 registers, so that 16 warps are in flight. With fewer it spills.
 #define OPFORGE_CHUNK_KERNEL(name, F, ...) \
-    OPFORGE_BOUNDED_KERNEL(name, opforge::THREADS, F::BLOCKED ? 3 : 0) { opforge::__VA_ARGS__(job, blockIdx.x); }
+    OPFORGE_BOUNDED_KERNEL(name, opforge::THREADS, F::BLOCKED ? 2 : 0) { opforge::__VA_ARGS__(job, blockIdx.x); }
 #define OPFORGE_TENSOR_KERNEL(name, F, ...)                                                            \
     OPFORGE_KERNEL(name) {                                                                             \
         if (opforge::thread_index() < job.tensor_count) opforge::__VA_ARGS__(job, opforge::thread_index()); \

@@ -61,6 +61,6 @@ def run(options: argparse.Namespace) -> int:
         print(f"{name:<22}{recipe.options}")
     print(
         "\nActivations come on top. With step_in_backward so do the gradients in flight: up to two buckets, "
-        "\neach of at most 256 MiB and one more tensor."
+        "\neach of at most 512 MiB and one more tensor."
     )
     return 0

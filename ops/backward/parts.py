@@ -10,8 +10,9 @@ from ..runtime.library import Library
 from ..runtime.plan import Planner
 from . import hazards
 
-_DEFAULT_BUCKETS = 8
-_LARGEST_DEFAULT_BUCKET = 256 << 20
+_DEFAULT_BUCKETS = 4
+_LARGEST_DEFAULT_BUCKET = 512 << 20
+"""Each bucket costs the host about as much as a small ordinary step, so there are few."""
 
 
 class Part(NamedTuple):

@@ -18,7 +18,7 @@ from ..runtime import sharding
 from ..runtime import step as stepping
 from ..runtime.guard import RunningClip
 from ..runtime.settings import Settings
-from ..runtime.streams import Lane
+from ..runtime.streams import Lane, current_stream
 from . import hazards
 from .hooks import Hooks
 from .parts import Parts, size_of
@@ -39,6 +39,11 @@ class _Arrival(NamedTuple):
     def is_untouched(self) -> bool:
         grad = self.param.grad
         return grad is not None and grad is self.grad() and torch_private.version_of(grad) == self.version
+
+
+def _stream_for(tensor: Tensor) -> torch.cuda.Stream | None:
+    shard = tensor if type(tensor) is Tensor else sharding.local(tensor)
+    return current_stream(shard.get_device()) if shard.is_cuda else None
 
 
 @dataclass
@@ -98,36 +103,45 @@ class BackwardStepper:
 
     @torch_private.disable_dynamo
     def _on_gradient(self, param: Tensor) -> None:
-        with self._lock, torch.no_grad():
-            key, grad, backward = id(param), param.grad, torch_private.current_backward()
-            if (step := self._step) and backward not in step.passes and step.has_failed and not step.was_refused:
-                self.abandon_step()
-            if self._step is not None and key in self._step.updated:
-                self._refuse_second_gradient(self._step, param)
-            if self._accumulations or grad is None:
-                if self._step is not None:
-                    self._step.arrived.pop(key, None)
-                    self._step.bucket.pop(key, None)
+        """It runs for every parameter while the GPU may be waiting for work, so its usual path is short."""
+        key, grad, backward = id(param), param.grad, torch_private.current_backward()
+        with self._lock:
+            step = self._step
+            is_usual = step and backward in step.passes and key not in step.updated and key not in step.arrived
+            if not is_usual or self._accumulations:
+                step = self._admit(param, backward)
+            parts = self._parts
+            if step is None or parts is None or grad is None or key not in parts.place_of:
                 return
-            step = self._step or self._begin(in_backward=True)
-            assert self._parts is not None
-            if key not in self._parts.place_of:  # it has left its group, or its group is newer than this step
-                return
-            if backward >= 0 and backward not in step.passes:
-                self._await_end(step, backward)
-            if key in step.arrived:
-                self._shared.add(key)
-                step.bucket.pop(key, None)
             # The newest gradient always stays, so that step() can tell whether something has edited the gradients.
-            if step.filled >= step.bucket_bytes and key not in self._parts.waiting:
+            if step.filled >= step.bucket_bytes and key not in parts.waiting:
                 self._update(step, list(step.bucket.values()))
-            if (shard := sharding.local(grad)) is not grad:
+            if type(grad) is not Tensor and sharding.is_dtensor(grad):
                 torch_private.count_foreach_edits(grad)
-            stream = torch.cuda.current_stream(shard.device) if shard.is_cuda else None
+            stream = _stream_for(grad)
             step.arrived[key] = _Arrival(param, weakref.ref(grad), torch_private.version_of(grad), stream)
-            if key not in self._shared and key not in self._parts.waiting:
+            if key not in self._shared and key not in parts.waiting:
                 step.bucket[key] = param
                 step.filled += size_of(param)
+
+    def _admit(self, param: Tensor, backward: int) -> _Step | None:
+        """For a backward's first gradient, or a parameter's second. None if it is only to be accumulated."""
+        key, step = id(param), self._step
+        if step is not None and backward not in step.passes and step.has_failed and not step.was_refused:
+            self.abandon_step()
+            step = None
+        if step is not None:
+            if key in step.updated:
+                self._refuse_second_gradient(step, param)
+            step.bucket.pop(key, None)
+            if step.arrived.pop(key, None) and not self._accumulations:
+                self._shared.add(key)
+        if self._accumulations:
+            return None
+        step = step or self._begin(in_backward=True)
+        if backward >= 0 and backward not in step.passes:
+            self._await_end(step, backward)
+        return step
 
     def _begin(self, in_backward: bool) -> _Step:
         optimizer = self._optimizer
@@ -180,12 +194,9 @@ class BackwardStepper:
         optimizer, (_, layouts, settings) = self._optimizer, step.options
         assert self._parts is not None
         grads = {id(param): param.grad for param in params}
-        sources: dict[torch.device, set[torch.cuda.Stream]] = {}
-        for param in params:
-            if (shard := sharding.local(param)).is_cuda:
-                stream = getattr(step.arrived.get(id(param)), "stream", None)
-                sources.setdefault(shard.device, set()).update(() if stream is None else (stream,))
-        with self._lane.running(sources, grads):
+        makers = (step.arrived[id(each)].stream if id(each) in step.arrived else _stream_for(each) for each in params)
+        streams = {id(stream): stream for stream in makers if stream is not None}
+        with torch.no_grad(), self._lane.running(streams.values(), grads):
             work = []
             for places, members, planner in self._parts.covering(params, step.bucket_bytes):
                 tensors = members, [grads.get(id(each)) for each in members], list(map(optimizer.state.get, members))

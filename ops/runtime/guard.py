@@ -113,8 +113,11 @@ class RunningClip:
         if not launches:
             return {}
         home = self._norms[0].device if self._norms else launches[0].device
-        measures = [_total_measure(own, grads, {}, home) for own, grads in parts if own]
-        norm = norms.norm_from(measures[0] if len(measures) == 1 else norms.join(torch.stack(measures)))
+        if any(launch.kind.shard_groups for launch in launches):
+            measures = torch.stack([_total_measure(own, grads, {}, home) for own, grads in parts if own])
+        else:
+            measures = torch.cat([norms.moved(launch.grad_measures(None), home) for launch in launches])
+        norm = norms.norm_from(norms.join(measures))
         usable = norm.nan_to_num(0.0, 0.0)
         so_far = usable if self._so_far is None else torch.hypot(self._so_far, usable)
         factor = (self._limit / (torch.maximum(so_far, self._remembered(home)) + _CLIP_EPS)).clamp_(max=1)

@@ -2,17 +2,28 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from ...op_builder.toolchains.cuda_module import DriverError
+from ...torch_private import current_cuda_stream
 from .capture import is_capturing
 from .pinned import context_of
 
 _PROCESSORS_FOR_THE_BUS = 16
 """Multiprocessors enough to keep the bus full."""
+
+
+def current_stream(device_index: int) -> torch.cuda.Stream:
+    """As torch's, in a tenth of the time."""
+    return _current_stream_with(device_index, current_cuda_stream(device_index))
+
+
+@functools.lru_cache(maxsize=256)
+def _current_stream_with(device_index: int, handle: int) -> torch.cuda.Stream:
+    return torch.cuda.current_stream(device_index)
 
 
 @functools.cache
@@ -44,13 +55,16 @@ class Lane:
         """When a bucket is over, the streams that could reuse its memory, and what must live until then."""
 
     @contextlib.contextmanager
-    def running(self, sources: Mapping[torch.device, set[torch.cuda.Stream]], kept: Any) -> Iterator[None]:
+    def running(self, makers: Iterable[torch.cuda.Stream], kept: Any) -> Iterator[None]:
+        sources: dict[torch.device, set[torch.cuda.Stream]] = {}
+        for stream in makers:
+            sources.setdefault(stream.device, set()).add(stream)
         earlier, aside = len(self._in_flight), self._aside and not is_capturing()
         with contextlib.ExitStack() as stack:
-            for device, makers in sources.items():
-                current = torch.cuda.current_stream(device)
+            for device, own in sources.items():
+                current = current_stream(device.index)
                 stream = _narrow_stream(device) if aside else current
-                others = {*makers, current} - {stream}
+                others = {*own, current} - {stream}
                 for other in others | {self._last.get(device, stream)} - {stream}:
                     stream.wait_stream(other)
                 self._last[device] = stream
@@ -64,7 +78,7 @@ class Lane:
         """Whatever the current streams do from now on comes after every bucket."""
         self._release(len(self._in_flight))
         for device, stream in self._last.items():
-            if (current := torch.cuda.current_stream(device)) != stream:
+            if (current := current_stream(device.index)) != stream:
                 current.wait_stream(stream)
         self._last = {}
 
