@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/benchmarks.md and the README's chart from benchmarks/results/."""
+"""Rewrites the tables of docs/benchmarks.md and the charts from benchmarks/results/."""
 
 import json
 import re
@@ -73,14 +73,14 @@ def quality_cells(row: dict[str, Any]) -> dict[str, str]:
 
 
 def llama_cells(row: dict[str, Any]) -> dict[str, str]:
-    rounds, peak = row.get("ms_by_round"), row.get("peak_gib")
-    time = row.get("failure") or f"{row['ms']:.1f} ({min(rounds):.1f} to {max(rounds):.1f})"
-    return {
-        "tokens": row["case"],
-        "optimizer": row["optimizer"],
-        "whole step, ms (range)": time,
-        "peak, GiB": f"{peak:.2f}" if peak else "",
-    }
+    headings = ["whole step, ms (range)", "tokens a second", "GPU peak, GiB", "host, GiB"]
+    if "failure" in row:
+        cells = [row["failure"], "", "", ""]
+    else:
+        rounds, rate = row["ms_by_round"], 1e3 * int(row["case"].replace(",", "")) / row["ms"]
+        cells = [f"{row['ms']:.1f} ({min(rounds):.1f} to {max(rounds):.1f})", f"{rate:,.0f}"]
+        cells += [f"{row['peak_gib']:.2f}", f"{row['host_gib']:.1f}"]
+    return {"tokens": row["case"], "optimizer": row["optimizer"]} | dict(zip(headings, cells, strict=True))
 
 
 CELLS = {
@@ -106,7 +106,7 @@ def with_tables(page: str) -> str:
     return re.sub(marked, lambda match: match[1] + table(match[2]) + match[3], page, flags=re.DOTALL)
 
 
-def draw_chart() -> None:
+def draw_step_times() -> None:
     results = read("steps-h100")
     rows = {row["case"]: row for row in results["rows"]}
     chart = Figure(figsize=(8, 3.8), layout="constrained")
@@ -132,7 +132,28 @@ def draw_chart() -> None:
     chart.savefig(DOCS / "step-times.png", dpi=120)
 
 
+def draw_recipes() -> None:
+    chart = Figure(figsize=(9, 5.4), layout="constrained")
+    models = {"llama-8b-h100": "Llama 8B, checkpointed", "llama-1b-h100": "Llama 1B"}
+    for (name, title), pair in zip(models.items(), chart.subplots(2, 2, sharey="row", height_ratios=(7, 9)), strict=True):
+        rows = [row for row in read(name)["rows"] if row["case"] == "1,024" and "alone" not in row["optimizer"]]
+        names = [row["optimizer"] for row in rows]
+        colours = ["#d9480f" if each.startswith("opforge") else "#868e96" for each in names]
+        for axes, key, label, digits in zip(pair, ("peak_gib", "ms"), ("GPU peak, GiB", "whole step, ms"), (1, 0), strict=True):
+            axes.bar_label(axes.barh(names, [row[key] for row in rows], color=colours), fmt=f"%.{digits}f", padding=3)
+            axes.set_title(f"{title}: {label}", loc="left", fontsize=10)
+            axes.margins(x=0.14)
+            axes.set_xticks([])
+            axes.spines[["top", "right", "bottom"]].set_visible(False)
+        pair[0].invert_yaxis()
+    chart.axes[0].axvline(24, color="black", linestyle=":", linewidth=1)
+    chart.axes[0].set_xticks([24], ["a 24 GiB card"])
+    chart.suptitle(f"Full fine-tuning on 1,024 tokens a step ({read('llama-8b-h100')['hardware']})", fontsize=10)
+    chart.savefig(DOCS / "recipes.png", dpi=110)
+
+
 if __name__ == "__main__":
     page = DOCS / "benchmarks.md"
     page.write_text(with_tables(page.read_text()))
-    draw_chart()
+    draw_step_times()
+    draw_recipes()

@@ -213,7 +213,7 @@ class AdamW8bit(AdamW):
         refusals = {
             "optim_bits must be 8 or 32. To choose the state's size, use state_dtype.": optim_bits not in (8, 32),
             "args is not read. Pass each option as a keyword.": args is not None,
-            "there is no paged state. Drop is_paged=True.": switch("is_paged", is_paged),
+            "there is no paged state. Pass offload=True in place of is_paged=True.": switch("is_paged", is_paged),
             "there is no percentile_clipping. Use max_grad_norm.": percentile_clipping != 100,
             "8-bit state is always kept in blocks. Drop block_wise=False.": not switch("block_wise", block_wise),
         }
