@@ -135,11 +135,15 @@ def draw_step_times() -> None:
 def draw_recipes() -> None:
     chart = Figure(figsize=(9, 5.4), layout="constrained")
     models = {"llama-8b-h100": "Llama 8B, checkpointed", "llama-1b-h100": "Llama 1B"}
-    for (name, title), pair in zip(models.items(), chart.subplots(2, 2, sharey="row", height_ratios=(7, 9)), strict=True):
+    for (name, title), pair in zip(
+        models.items(), chart.subplots(2, 2, sharey="row", height_ratios=(7, 9)), strict=True
+    ):
         rows = [row for row in read(name)["rows"] if row["case"] == "1,024" and "alone" not in row["optimizer"]]
         names = [row["optimizer"] for row in rows]
         colours = ["#d9480f" if each.startswith("opforge") else "#868e96" for each in names]
-        for axes, key, label, digits in zip(pair, ("peak_gib", "ms"), ("GPU peak, GiB", "whole step, ms"), (1, 0), strict=True):
+        for axes, key, label, digits in zip(
+            pair, ("peak_gib", "ms"), ("GPU peak, GiB", "whole step, ms"), (1, 0), strict=True
+        ):
             axes.bar_label(axes.barh(names, [row[key] for row in rows], color=colours), fmt=f"%.{digits}f", padding=3)
             axes.set_title(f"{title}: {label}", loc="left", fontsize=10)
             axes.margins(x=0.14)

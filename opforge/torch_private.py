@@ -5,6 +5,7 @@ Modules that must import without torch import this one inside their functions.
 
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -78,6 +79,12 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def call_plainly(function: Any, arguments: Any, keywords: Any) -> Any:
+    """For a `__torch_function__` that only watches."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(*arguments, **keywords or {})
+
+
 def count_foreach_edits(dtensor: Tensor) -> None:
     """Makes `version_of` rise at in-place foreach operations too, which it does not for a DTensor."""
     if type(dtensor) is torch.distributed.tensor.DTensor:
@@ -87,10 +94,9 @@ def count_foreach_edits(dtensor: Tensor) -> None:
 @functools.cache
 def _counting_class(base: type) -> Any:
     def call(_: type, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            if (name := getattr(function, "__name__", "")).startswith("_foreach_") and name.endswith("_"):
-                torch.autograd.graph.increment_version(arguments[0])
-            return function(*arguments, **keywords or {})
+        if (name := getattr(function, "__name__", "")).startswith("_foreach_") and name.endswith("_"):
+            torch.autograd.graph.increment_version(arguments[0])
+        return call_plainly(function, arguments, keywords)
 
     return type(base.__name__, (base,), {"__slots__": (), "__torch_function__": classmethod(call)})
 
@@ -100,9 +106,18 @@ def current_backward() -> int:
     return torch._C._current_graph_task_id()
 
 
-def call_after_backward(callback: Callable[[], None]) -> None:
-    """If the running backward pass raises, the callback is dropped without a call."""
+def current_node() -> str | None:
+    """The name of the node of backward that this thread is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else str(node.name())
+
+
+def call_after_backward(callback: Callable[[], None]) -> bool:
+    """A pass that raises drops the callback without a call. False for a compiled pass, which calls none."""
+    if getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "in_compiled_autograd_region", False):
+        return False
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+    return True
 
 
 def has_scaled_a_loss(scaler: torch.amp.GradScaler) -> bool:

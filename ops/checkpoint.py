@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_private
+from ..rules import TracedRule
 from ..rules.formats import LOW_KEY
 from . import compact_checkpoint, conversion, encoding, foreign, masters, offload, options
 from .compat import quantized
@@ -32,7 +33,7 @@ _NORM_KEY = "running_grad_norm"
 _STEPPED_KEYS = {"step", "exp_avg", "exp_avg_sq", "momentum_buffer", "sum"}
 """An entry with none of these, and none of the rule's own, has seen no step: wrappers keep their values there."""
 
-_KNOWN_KEYS = _STEPPED_KEYS | {"master", "max_exp_avg_sq"}
+_KNOWN_KEYS = _STEPPED_KEYS | {"master", LOW_KEY, "max_exp_avg_sq"}
 
 
 def make_portable(optimizer: "FusedOptimizer", checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -121,6 +122,7 @@ def _fit(optimizer: "FusedOptimizer", checkpoint: Mapping[str, Any]) -> tuple[li
         )
     unknown: dict[str, str] = {}
     loses_master_bits = False
+    optional = [_optional_slots(optimizer, group) for group in groups]
     for parameter, entry in zip(optimizer._parameters(groups), entries, strict=True):
         if entry:
             held, saved = optimizer.state.get(parameter.tensor) or {}, checkpoint["param_groups"][parameter.group]
@@ -128,7 +130,9 @@ def _fit(optimizer: "FusedOptimizer", checkpoint: Mapping[str, Any]) -> tuple[li
                 masters.CHECKPOINT_KEY, masters.AS_SPLIT if LOW_KEY in entry else masters.rounding_of(saved)
             )
             loses_master_bits |= rounding >= 0 and "master" in entry and LOW_KEY in parameter.expected
-            fitted = state[parameter.tensor] = _fit_state(parameter, entry, held, saved, rounding)
+            fitted = state[parameter.tensor] = _fit_state(
+                parameter, entry, held, saved, rounding, optional[parameter.group]
+            )
             for name in fitted.keys() - _KNOWN_KEYS - names - held.keys() - parameter.expected.keys():
                 if isinstance(fitted[name], Tensor) and fitted[name].shape == parameter.tensor.shape:
                     unknown.setdefault(name, parameter.label)
@@ -146,6 +150,12 @@ def _fit(optimizer: "FusedOptimizer", checkpoint: Mapping[str, Any]) -> tuple[li
             stacklevel=2,
         )
     return groups, state
+
+
+def _optional_slots(optimizer: "FusedOptimizer", group: Group) -> set[str]:
+    """Those that an option turns on. It may have been changed since a parameter's last step."""
+    rule = optimizer.rule_for(group) or getattr(optimizer._builder, "RULE", None)
+    return {name for name, slot in rule.slots.items() if slot.when} if isinstance(rule, TracedRule) else set()
 
 
 def _fit_group(optimizer: "FusedOptimizer", live: Group, saved: Group, entries: list[dict[str, Any]]) -> Group:
@@ -181,7 +191,12 @@ def _fit_group(optimizer: "FusedOptimizer", live: Group, saved: Group, entries: 
 
 
 def _fit_state(
-    parameter: Parameter, entry: dict[str, Any], live: Mapping[str, Any], saved_group: Group, rounding: int
+    parameter: Parameter,
+    entry: dict[str, Any],
+    live: Mapping[str, Any],
+    saved_group: Group,
+    rounding: int,
+    optional: set[str],
 ) -> dict[str, Any]:
     """What is decoded on the way is this parameter's alone, and is freed before the next one's."""
     label, names, expected = parameter.label, parameter.layout.state_names, parameter.expected
@@ -193,13 +208,13 @@ def _fit_state(
         entry, kept = compact_checkpoint.unpacked(parameter, entry)
     present = entry.keys() | encoding.coded_slots(kept).keys()
     stepped = present & {*_STEPPED_KEYS, *names}
-    if stepped and (missing := [name for name in ("step", *names) if name not in present]):
+    if stepped and (missing := [name for name in ("step", *names) if name not in present | optional]):
         raise ValueError(
             f"the checkpoint has no {missing[0]} for {label}, only {sorted(present)}. "
             "Load it into the kind of optimizer that saved it."
         )
     # A momentum buffer may be left over from before momentum was turned off.
-    if unkept := sorted(stepped - {"step", "momentum_buffer", *names}):
+    if unkept := sorted(stepped - {"step", "momentum_buffer", *names, *optional}):
         raise ValueError(
             f"the checkpoint has {unkept[0]} for {label}, which this optimizer does not keep. "
             "Load it into the kind of optimizer that saved it."

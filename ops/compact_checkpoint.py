@@ -90,7 +90,8 @@ def unpacked(parameter: Parameter, entry: Mapping[str, Any]) -> tuple[dict[str, 
         if LOW_KEY in parameter.expected and parameter.expected[LOW_KEY].dtype == low.dtype:
             kept[LOW_KEY] = _copied(parameter, LOW_KEY, low)
         elif parameter.expected.keys() & {"master", LOW_KEY}:
-            plain["master"] = conversion.master_values(parameter, {LOW_KEY: low}, masters.AS_SPLIT)
+            # The next step converts it: the weights, which are its upper half, may not have been loaded yet.
+            kept[LOW_KEY] = conversion.placed(parameter, low.clone())
     if not coded:
         return plain, kept
     local = _checked_blocks(parameter, entry, coded)

@@ -26,7 +26,8 @@ def slot_values(parameter: Parameter, state: Mapping[str, Any], name: str) -> Te
 
 def master_values(parameter: Parameter, state: Mapping[str, Any], rounding: int) -> Tensor | None:
     """A new tensor of the weights as the next step will see them; None if the state has no master."""
-    if not (keys := [key for key in (LOW_KEY, "master") if state.get(key) is not None]):
+    usable = (LOW_KEY, "master") if parameter.tensor.dtype == torch.bfloat16 else ("master",)
+    if not (keys := [key for key in usable if state.get(key) is not None]):
         return None
     key = next((each for each in keys if each in parameter.expected), keys[0])
     return placed(parameter, masters.whole(sharding.local(parameter.tensor), sharding.local(state[key]), rounding))
@@ -46,6 +47,13 @@ def new_slots(parameter: Parameter, values: Mapping[str, Any]) -> dict[str, Tens
         value, tensor = values[name], parameter.new_state(key)
         made[key], shard = tensor, sharding.local(tensor)
         if isinstance(value, Tensor):
+            if value.dim() > tensor.dim() or any(
+                size not in (1, wanted) for size, wanted in zip(value.shape[::-1], tensor.shape[::-1], strict=False)
+            ):
+                raise ValueError(
+                    f"the first value of {name} for {parameter.label} has shape {tuple(value.shape)}. "
+                    f"Have the slot's init return a number, or the shape {tuple(tensor.shape)}."
+                )
             value = _shard_for(tensor, value.detach())
         if key == name:
             shard.copy_(value) if isinstance(value, Tensor) else shard.fill_(value)

@@ -16,7 +16,7 @@ _RANGES = {"betas": (0.0, 1.0), "eps": (0.0, math.inf), "weight_decay": (0.0, ma
 
 def constructor(rule: TracedRule, initialize: Callable[..., None]) -> Callable[..., None]:
     """An `__init__` that takes the rule's keywords and the shared options, and says so to `inspect.signature`."""
-    if taken := sorted(rule.keywords.keys() & {"self", "params", "param_names", *SHARED_DEFAULTS}):
+    if taken := sorted(rule.keywords.keys() & {"self", "params", "param_names", "step", *SHARED_DEFAULTS}):
         raise TypeError(f"the rule {rule.name} has the keyword {taken[0]!r}, which every optimizer has. Rename it.")
     either, by_name = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
     parameters = [inspect.Parameter(name, either) for name in ("self", "params")]
@@ -47,7 +47,12 @@ def read_keywords(rule: TracedRule, group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _plain(name: str, value: Any, default: Any, limits: tuple[float, float] | None) -> Any:
-    value = value.tolist() if hasattr(value, "tolist") else value  # tensors, and numpy's arrays and scalars
+    if hasattr(value, "tolist"):  # tensors, and numpy's arrays and scalars
+        value = (
+            value.item()
+            if getattr(value, "shape", ()) == (1,) and not isinstance(default, (tuple, list))
+            else value.tolist()
+        )
     is_open = default is None or default is REQUIRED
     if isinstance(default, bool):
         return switch(name, value)

@@ -58,7 +58,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         max_grad_norm: clip by the L2 norm over all groups, and skip a step whose norm is not finite.
         step_in_backward: update weights, and free their gradients, as backward makes them. step() does the rest.
         bucket_bytes: with step_in_backward, how many bytes of gradients gather before they are used.
-        clipping: "running" lets step_in_backward clip, by an estimate of the norm (docs/memory.md).
+        clipping: "running" lets step_in_backward clip, by an estimate of the norm (docs/stepping-in-backward.md).
         offload: keep the state and masters of CUDA parameters in pinned host memory.
     """
 
@@ -196,9 +196,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         return contextlib.nullcontext() if self._backward is None else self._backward.accumulating()
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
+        set_to_none = self.set_grad_none if set_to_none is None else set_to_none
         if self._backward is not None:
-            self._backward.abandon_step()
-        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
+            self._backward.before_zero_grad(set_to_none)
+        super().zero_grad(set_to_none)
 
     def add_param_group(self, param_group: Group) -> None:
         count = len(self.param_groups)

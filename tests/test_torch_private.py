@@ -45,10 +45,11 @@ def test_the_optimizers_own_fields():
 
 def test_what_a_hook_asks_of_autograd():
     leaf, seen = torch.ones(2, requires_grad=True), []
-    leaf.register_hook(lambda _: torch_private.call_after_backward(lambda: seen.append("end")))
+    leaf.register_hook(lambda grad: grad * torch_private.call_after_backward(lambda: seen.append("end")))
     leaf.register_post_accumulate_grad_hook(lambda _: seen.append(torch_private.current_backward() >= 0))
+    leaf.register_post_accumulate_grad_hook(lambda _: seen.append("AccumulateGrad" in torch_private.current_node()))
     leaf.sum().backward()
-    assert seen == [True, "end"] and torch_private.current_backward() == -1
+    assert seen == [True, True, "end"] and torch_private.current_backward() == -1
     assert torch_private.version_of(leaf.grad) < torch_private.version_of(leaf.grad.mul_(2))
 
 

@@ -1,4 +1,4 @@
-"""State in 8 bits, as in csrc/formats/blocks.h, and which encoding each slot gets.
+"""State in 8 bits, as in csrc/formats/blocks.h.
 
 The methods work on int32 tensors of codes and headers that broadcast together. They import torch only when called.
 """
@@ -7,10 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
-
-from .graph import TENSOR, Node
-from .program import Program
-from .schedule import TracedProgram
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -175,35 +171,3 @@ def read_key(key: Any) -> tuple[str, Blocked, str] | None:
     if encoding.startswith("over_"):
         return name, Linear(0), encoding.removeprefix("over_")
     return next(((name, form, name) for form in (Grid(), Grid(True), Linear()) if form.symbol == encoding), None)
-
-
-def format_for(program: Program, at: int) -> Blocked:
-    """Even steps are the most precise, but a small value's error is then set by its large neighbours.
-
-    That is safe where the rule only adds the slot up, and for a mean of gradients beside a mean of their squares.
-    Anything else, and any slot of a rule in C++, keeps each element's own size.
-    """
-    if program.slots[at].squares:
-        return Grid()
-    if not isinstance(program, TracedProgram):
-        return Grid(signed=True)
-
-    def leaves(*roots: Node) -> set[Any]:
-        return {each.detail if each.op == "slot" else each.op for each in program.within_a_pass(roots)}
-
-    def follows_gradient(slot: int) -> bool:
-        return "grad" in leaves(program.new_slots[slot])
-
-    elementwise = [each for each in program.nodes if each.level > TENSOR]
-    scaling = [each for each in elementwise if each.op in ("mul", "div", "atan2") and each.inputs[1].level > TENSOR]
-    products = [each for each in scaling if each.op != "mul" or each.inputs[0].level > TENSOR]
-    if at not in leaves(*products, *(each for each in elementwise if each.op in ("sqrt", "log", "pow"))):
-        return Linear()
-    squares = [slot for slot in program.slots_per("element") if program.slots[slot].squares]
-    roots = leaves(*(each for each in elementwise if each.op == "sqrt"))
-    factors = [(leaves(a), leaves(b)) for each in products for a, b in (each.inputs, each.inputs[::-1])]
-    for slot in squares if follows_gradient(at) and leaves(program.new_slots[at]).isdisjoint(squares) else ():
-        divides = slot in roots and any(at in a and slot not in a and slot in b for a, b in factors)
-        if divides and follows_gradient(slot) and not program.slots[slot].holds_weights:
-            return Linear(slot)
-    return Grid(signed=True)

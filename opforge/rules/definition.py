@@ -15,7 +15,17 @@ from .schedule import TracedProgram
 from .trace import RuleError, Value, as_number, refuse
 
 REQUIRED = inspect.Parameter.empty
-_RESERVED = ("step", "master", "master_low", "param", "grad", "output")
+_RESERVED: tuple[str, ...] = (
+    "step",
+    "master",
+    "master_low",
+    "master_rounding",
+    "block_phases",
+    "param",
+    "grad",
+    "output",
+)
+_RESERVED += ("state1", "state2", "error_bits")  # by these, other libraries' checkpoints are recognized
 _PARAM, _GRAD = node("param", level=ELEMENT), node("grad", level=ELEMENT)
 
 
@@ -47,13 +57,16 @@ class Slot:
         """A number, a tensor, or a graph over `param` if `init` is written with this package's functions."""
         if not callable(self.init):
             return self.init
-        accepted = inspect.signature(self.init).parameters
+        accepted = {} if inspect.isbuiltin(self.init) else inspect.signature(self.init).parameters
         if all(each.kind is not each.VAR_KEYWORD for each in accepted.values()):
             keywords = {name: value for name, value in keywords.items() if name in accepted}
         try:
             return as_number(self.init(Value(_PARAM), **keywords))
-        except RuleError:  # it is written with torch's functions
-            return self.init(param, **keywords)
+        except RuleError as as_a_rule:  # it may be written with torch's functions
+            try:
+                return self.init(param, **keywords)
+            except RuleError:
+                raise as_a_rule from None
 
 
 class _State:
@@ -185,7 +198,7 @@ class TracedRule:
         if not isinstance(result, (Value, numbers.Real)):
             self._refuse(f"returns {'nothing' if result is None else result!r}. End it with `return p - ...`.")
         for name, value in new.items():
-            if value is old[name] and value.updated_in_place_at:
+            if value.updated_in_place_at:
                 raise RuleError(
                     f"{value.updated_in_place_at}: this changes a variable, and leaves s.{name} as it was. "
                     f"Assign to the slot itself: s.{name} = ..."

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
-from . import blocks
 from .blocks import Blocked
+from .encodings import format_for
 from .program import Program
 
 if TYPE_CHECKING:
@@ -203,7 +203,8 @@ def choose_variant(program: Program, precision: Precision, rows: bool = False, o
         unrounded = slot.per in ("column", "tensor")
         unrounded |= slot.holds_weights and (precision.master or precision.state != precision.param)
         if precision.state == "int8":
-            slots.append(Plain(math_dtype) if unrounded or slot.per == "row" else blocks.format_for(program, at))
+            blocked = None if unrounded or slot.per == "row" else format_for(program, at)
+            slots.append(blocked or Plain(math_dtype))
         else:
             slots.append(stored_as(math_dtype if unrounded else precision.state))
     if precision.master_bits:

@@ -3,25 +3,24 @@
 import contextlib
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
 from operator import is_
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from ... import torch_private
 from .. import requests
-from ..groups import Layout
 from ..runtime import sharding
 from ..runtime import step as stepping
 from ..runtime.guard import RunningClip
-from ..runtime.settings import Settings
 from ..runtime.streams import Lane, current_stream
 from . import hazards
 from .hooks import Hooks
 from .parts import Parts, size_of
+from .progress import Options, Step, arrival
+from .tripwire import Tripwires
 
 if TYPE_CHECKING:
     from ..optimizer import FusedOptimizer
@@ -29,44 +28,9 @@ if TYPE_CHECKING:
 _NAMED_IN_MESSAGES = 3
 
 
-class _Arrival(NamedTuple):
-    param: Tensor
-    grad: "weakref.ref[Tensor]"
-    version: int
-    stream: torch.cuda.Stream | None
-
-    @property
-    def is_untouched(self) -> bool:
-        grad = self.param.grad
-        return grad is not None and grad is self.grad() and torch_private.version_of(grad) == self.version
-
-
 def _stream_for(tensor: Tensor) -> torch.cuda.Stream | None:
     shard = tensor if type(tensor) is Tensor else sharding.local(tensor)
     return current_stream(shard.get_device()) if shard.is_cuda else None
-
-
-@dataclass
-class _Step:
-    """Parameters go by their ids."""
-
-    options: tuple[float, list[Layout], list[Settings]]
-    sizes: list[int]
-    bucket_bytes: int
-    clip: RunningClip | None
-    arrived: dict[int, _Arrival] = field(default_factory=dict)
-    """Those that have not been updated yet."""
-    bucket: dict[int, Tensor] = field(default_factory=dict)
-    filled: int = 0
-    updated: dict[int, Tensor] = field(default_factory=dict)
-    served: set[str] = field(default_factory=set)
-    passes: dict[int, "weakref.ref[Callable[[], None]] | None"] = field(default_factory=dict)
-    """For each backward pass, the callback that will mark its end; None once that has run."""
-    was_refused: bool = False
-
-    @property
-    def has_failed(self) -> bool:
-        return any(callback is not None and callback() is None for callback in self.passes.values())
 
 
 class BackwardStepper:
@@ -74,9 +38,10 @@ class BackwardStepper:
         self._owner = weakref.ref(optimizer)
         self._lock = optimizer._planner.lock
         self._hooks = Hooks(self._on_gradient)
+        self._tripwires = Tripwires(self._on_use)
         self._lane = Lane(aside=optimizer._mode.offload)
         self._parts: Parts | None = None
-        self._step: _Step | None = None
+        self._step: Step | None = None
         self._shared: set[int] = set()
         """The ids of parameters that have had two gradients in one step, and so wait for step()."""
         self._accumulations = 0
@@ -115,24 +80,25 @@ class BackwardStepper:
                 return
             # The newest gradient always stays, so that step() can tell whether something has edited the gradients.
             if step.filled >= step.bucket_bytes and key not in parts.waiting:
-                self._update(step, list(step.bucket.values()))
+                for updated in self._update(step, list(step.bucket.values())):
+                    self._tripwires.arm(updated)
             if type(grad) is not Tensor and sharding.is_dtensor(grad):
                 torch_private.count_foreach_edits(grad)
             stream = _stream_for(grad)
-            step.arrived[key] = _Arrival(param, weakref.ref(grad), torch_private.version_of(grad), stream)
+            step.arrived[key] = arrival(param, grad, stream)
             if key not in self._shared and key not in parts.waiting:
                 step.bucket[key] = param
                 step.filled += size_of(param)
 
-    def _admit(self, param: Tensor, backward: int) -> _Step | None:
+    def _admit(self, param: Tensor, backward: int) -> Step | None:
         """For a backward's first gradient, or a parameter's second. None if it is only to be accumulated."""
         key, step = id(param), self._step
-        if step is not None and backward not in step.passes and step.has_failed and not step.was_refused:
-            self.abandon_step()
+        if step is not None and backward not in step.passes and step.was_given_up(param):
+            self._give_up("backward raised halfway")
             step = None
         if step is not None:
             if key in step.updated:
-                self._refuse_second_gradient(step, param)
+                self._refuse(step, param, "has a second gradient")
             step.bucket.pop(key, None)
             if step.arrived.pop(key, None) and not self._accumulations:
                 self._shared.add(key)
@@ -140,23 +106,28 @@ class BackwardStepper:
             return None
         step = step or self._begin(in_backward=True)
         if backward >= 0 and backward not in step.passes:
-            self._await_end(step, backward)
+            step.await_end(backward)
         return step
 
-    def _begin(self, in_backward: bool) -> _Step:
+    def _begin(self, in_backward: bool) -> Step:
         optimizer = self._optimizer
         parts = self._follow_groups()
-        options = optimizer._read_options()
-        optimizer._mode.check_limit(options[0])
+        options = self._read_options()
         if in_backward:
             hazards.refuse_replicas(parts.params)
             if not self._has_looked_for_scalers:
                 hazards.refuse_loss_scaling()
                 self._has_looked_for_scalers = True
-        clip = RunningClip(optimizer._guard, options[0]) if options[0] else None
-        sizes = [len(group["params"]) for group in optimizer.param_groups]
-        self._step = _Step(options, sizes, parts.bucket_bytes(), clip)
+        clip = RunningClip(optimizer._guard, options.limit) if options.limit else None
+        self._step = Step(options, parts.bucket_bytes(), clip)
         return self._step
+
+    def _read_options(self) -> Options:
+        optimizer = self._optimizer
+        limit, layouts, settings = optimizer._read_options()
+        optimizer._mode.check_limit(limit)
+        versions = [torch_private.version_of(each.lr) if isinstance(each.lr, Tensor) else None for each in settings]
+        return Options(limit, layouts, settings, [len(group["params"]) for group in optimizer.param_groups], versions)
 
     def _follow_groups(self) -> Parts:
         optimizer, parts = self._optimizer, self._parts
@@ -169,29 +140,35 @@ class BackwardStepper:
             self._shared &= parts.place_of.keys()
         return parts
 
-    @staticmethod
-    def _await_end(step: _Step, backward: int) -> None:
-        passes = step.passes
+    def _on_use(self, param: Tensor, of_grad: bool) -> None:
+        if (step := self._step) is None:
+            return
+        if torch_private.current_backward() < 0:
+            self._lane.join()
+            step.used_early = param
+        elif of_grad or "AccumulateGrad" in (torch_private.current_node() or "AccumulateGrad"):
+            return
+        elif step.was_given_up(param):
+            self._give_up("backward raised halfway")
+        else:
+            self._refuse(step, param, "is needed again by backward")
 
-        def mark_end() -> None:
-            passes[backward] = None
-
-        torch_private.call_after_backward(mark_end)
-        passes[backward] = weakref.ref(mark_end)
-
-    def _refuse_second_gradient(self, step: _Step, param: Tensor) -> None:
+    def _refuse(self, step: Step, param: Tensor, event: str) -> None:
+        self._tripwires.disarm()
         step.was_refused, param.grad = True, None
-        self._shared.add(id(param))
+        if not step.has_ended:
+            self._shared.add(id(param))
         raise RuntimeError(
-            f"{self._names([param])} has a second gradient, but step_in_backward has updated it since the last step(). "
-            "To add up several backward passes, run all but the last inside `with optimizer.accumulating():`. If "
-            "checkpointed segments share this weight, checkpoint with use_reentrant=False. The second gradient was "
-            "dropped. Call step() or zero_grad() to go on."
+            f"{self._names([param])} {event}, but step_in_backward has updated it since the last step(). To add up "
+            "several backward passes, run all but the last inside `with optimizer.accumulating():` (under Accelerate, "
+            "optimizer.optimizer). If checkpointed segments share this weight, use use_reentrant=False, and let none "
+            "read it without a gradient. If this optimizer is no longer wanted, delete it and its scheduler. "
+            "Call step() or zero_grad() to go on."
         )
 
-    def _update(self, step: _Step, params: Sequence[Tensor]) -> None:
-        """Steps these parameters, which all have gradients, and frees those."""
-        optimizer, (_, layouts, settings) = self._optimizer, step.options
+    def _update(self, step: Step, params: Sequence[Tensor]) -> list[Tensor]:
+        """Steps those of the parameters that have gradients, frees these, and returns the parameters."""
+        optimizer, (_, layouts, settings, sizes, _) = self._optimizer, step.options
         assert self._parts is not None
         grads = {id(param): param.grad for param in params}
         makers = (step.arrived[id(each)].stream if id(each) in step.arrived else _stream_for(each) for each in params)
@@ -200,7 +177,7 @@ class BackwardStepper:
             work = []
             for places, members, planner in self._parts.covering(params, step.bucket_bytes):
                 tensors = members, [grads.get(id(each)) for each in members], list(map(optimizer.state.get, members))
-                request = requests.for_some(optimizer, layouts, step.sizes, places, *tensors)
+                request = requests.for_some(optimizer, layouts, sizes, places, *tensors)
                 launches = planner.launches(request)
                 stepping.configure(request, launches, settings)
                 work.append((request, launches))
@@ -216,34 +193,33 @@ class BackwardStepper:
                 stepping.run_passes(request, launches, controls)
                 step.served |= {launch.backend for launch in launches}
                 optimizer._after_step(request, launches, is_first)
-        step.filled = 0
+        step.bucket, step.filled = {}, 0
+        return [param for param in params if id(param) in step.updated]
 
     def finish_step(self) -> None:
         optimizer = self._optimizer
+        self._tripwires.disarm()
         if any(getattr(optimizer, name, None) is not None for name in ("grad_scale", "found_inf")):
-            self.abandon_step()
+            self._give_up("step() was refused")
             raise RuntimeError(hazards.SCALER_REFUSAL)
         step, known_parts = self._step or self._begin(in_backward=False), self._parts
-        parts, options = self._follow_groups(), optimizer._read_options()
-        is_late, was_early = parts is known_parts and options != step.options, bool(step.updated)
+        parts, options, was_early = self._follow_groups(), self._read_options(), bool(step.updated)
+        is_late, failed = step.options.was_changed_to(options), step.has_failed
         if parts is not known_parts or not was_early:
-            step.options, step.sizes = options, [len(group["params"]) for group in optimizer.param_groups]
+            step.options = options
         if not was_early:
-            step.clip = RunningClip(optimizer._guard, options[0]) if options[0] else None
+            step.clip = RunningClip(optimizer._guard, options.limit) if options.limit else None
         regained = [param for param in step.updated.values() if param.grad is not None]
-        failed = step.has_failed
         # The gradients that had to wait are there to be averaged.
         watched = (each for key, each in step.arrived.items() if key not in parts.waiting)
         was_edited = bool(regained) or not (failed or all(each.is_untouched for each in watched))
         if failed and not step.was_refused:
             self.warn_of_open_step("backward raised halfway, and step() now uses the gradients that it had made")
-        with torch.no_grad():
-            left = [each for each in reversed(parts.params) if each.grad is not None and id(each) not in step.updated]
-            self._update(step, left)
-            self._lane.join()
-            self._step = None
-            if step.clip is not None:
-                step.clip.finish()
+        left = [each for each in reversed(parts.params) if each.grad is not None and id(each) not in step.updated]
+        self._update(step, left)
+        self.forget_step()
+        if step.clip is not None:
+            step.clip.finish()
         optimizer._served = step.served or optimizer._served
         for param in regained:
             param.grad = None
@@ -253,6 +229,13 @@ class BackwardStepper:
                 "had used and freed most of them by then, so those were not changed. To clip, pass max_grad_norm and "
                 "clipping='running' to the optimizer. Make other changes in Tensor.register_hook()."
             )
+        if step.used_early is not None and not (failed or step.was_refused):
+            warnings.warn(
+                f"{self._names([step.used_early])} or its gradient was used between backward() and step(). But "
+                "step_in_backward had updated it and freed its gradient by then, so an edit of either has not had its "
+                "usual effect. Work on gradients in Tensor.register_hook(), and on weights after step().",
+                stacklevel=2,
+            )
         if was_early and is_late:
             warnings.warn(
                 "an option such as lr was changed between backward() and step(). With step_in_backward a step has the "
@@ -260,30 +243,45 @@ class BackwardStepper:
                 stacklevel=2,
             )
 
-    def abandon_step(self) -> None:
-        """Lets the next step begin, although this one has not seen step()."""
+    def before_zero_grad(self, sets_to_none: bool) -> None:
+        if not sets_to_none:
+            warnings.warn(
+                "step_in_backward frees gradients, so there are none to fill with zeros, and a parameter that gets no "
+                "new one is not updated. Use zero_grad(set_to_none=True), which has that effect in any optimizer.",
+                stacklevel=3,
+            )
         with self._lock:
-            step, cause = self._step, "step() was not called after backward"
-            if step is not None and step.has_failed:
-                cause = "backward raised halfway"
-            self.forget_step()
-            self._warn(step, cause)
+            step = self._step
+            if step is not None and step.updated and step.has_ended and not (step.has_failed or step.was_refused):
+                self.forget_step()
+                raise RuntimeError(self._report(step, "zero_grad() cannot discard this backward"))
+            self._give_up("backward raised halfway" if step and step.has_failed else "step() was not called")
+
+    def _give_up(self, cause: str) -> None:
+        """Lets the next step begin, although this one has not seen step()."""
+        step = self._step
+        self.forget_step()
+        self._warn(step, cause)
 
     def forget_step(self) -> None:
+        self._tripwires.disarm()
         self._lane.join()
         self._step = None
 
     def warn_of_open_step(self, cause: str) -> None:
         self._warn(self._step, cause)
 
-    def _warn(self, step: _Step | None, cause: str) -> None:
-        if step is not None and step.updated and self._parts is not None:
-            warnings.warn(
-                f"{cause}. With step_in_backward, {len(step.updated)} of {len(self._parts.params)} parameters had been "
-                f"updated already, and stay so: {self._names(list(step.updated.values()))}. Each parameter's "
-                "state['step'] counts its updates. A backward inside optimizer.accumulating() updates nothing.",
-                stacklevel=4,
-            )
+    def _warn(self, step: Step | None, cause: str) -> None:
+        if step is not None and step.updated:
+            warnings.warn(self._report(step, cause), stacklevel=4)
+
+    def _report(self, step: Step, cause: str) -> str:
+        assert self._parts is not None
+        return (
+            f"{cause}. With step_in_backward, {len(step.updated)} of {len(self._parts.params)} parameters had been "
+            f"updated already, and stay so: {self._names(list(step.updated.values()))}. Each parameter's "
+            "state['step'] counts its updates. A backward inside optimizer.accumulating() updates nothing."
+        )
 
     def _names(self, params: Sequence[Tensor]) -> str:
         optimizer, wanted = self._optimizer, {id(param) for param in params[:_NAMED_IN_MESSAGES]}

@@ -124,6 +124,7 @@ class RunningClip:
         self._so_far, self._norms = so_far, [*self._norms, norm]
         return _on_each({launch.device for launch in launches}, factor, (norm != usable).to(norm.dtype))
 
+    @torch.no_grad()
     def finish(self) -> None:
         if self._so_far is None:
             self._guard.controls([], [], self._limit, None, None)

@@ -56,7 +56,8 @@ class Lane:
 
     @contextlib.contextmanager
     def running(self, makers: Iterable[torch.cuda.Stream], kept: Any) -> Iterator[None]:
-        sources: dict[torch.device, set[torch.cuda.Stream]] = {}
+        # Earlier buckets' devices too: running clipping keeps its norm on the first of them.
+        sources: dict[torch.device, set[torch.cuda.Stream]] = {device: set() for device in self._last}
         for stream in makers:
             sources.setdefault(stream.device, set()).add(stream)
         earlier, aside = len(self._in_flight), self._aside and not is_capturing()

@@ -3,12 +3,14 @@
 import copy
 import gc
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
 from support.cases import ADAMW
 from support.checking import assert_same_bits
 from support.training import Model, Run, assert_runs_equal, twins
+from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.filterwarnings("error:.*step_in_backward")
 EAGER = {"step_in_backward": True, "bucket_bytes": 1}
@@ -115,13 +117,14 @@ def test_a_backward_that_raises_halfway(then, reentrant):
     assert_goes_on_as_an_ordinary_run(run)
 
 
-def test_discarding_or_saving_a_step_that_has_begun_warns():
+def test_discarding_or_saving_a_step_that_has_begun_is_reported():
     run = start()
     run.model(0).backward()
     with pytest.warns(UserWarning, match="saved before step.* 6 of 7"):
         run.optimizer.state_dict()
-    with pytest.warns(UserWarning, match=r"step\(\) was not called.* 6 of 7"):
+    with pytest.raises(RuntimeError, match=r"cannot discard.* 6 of 7.*accumulating"):
         run.optimizer.zero_grad()
+    run.optimizer.zero_grad()
     assert_goes_on_as_an_ordinary_run(run)
 
 
@@ -152,6 +155,99 @@ def test_editing_gradients_after_backward_is_reported(edit):
         run.optimizer.step()
     assert max(run.counts()) == 1
     assert_goes_on_as_an_ordinary_run(run)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda layer: torch.nn.utils.clip_grad_norm_(layer.parameters(), 0.1),
+        lambda layer: setattr(layer.weight, "grad", None),
+        lambda layer: layer.weight.data.zero_(),
+        torch.no_grad()(lambda layer: torch._foreach_mul_([layer.weight], 0.5)),
+        lambda layer: layer(torch.ones(24)),
+    ],
+)
+def test_touching_an_updated_layer_before_the_step_is_reported(use):
+    run = start()
+    for touches in (False, True):
+        run.model(0).backward()
+        assert [param.shape for param in run.model.parameters() if param.requires_grad and param.numel()]
+        if touches:
+            use(run.model.blocks[2][0])
+        with pytest.warns(UserWarning, match=r"blocks\.2\.0.* was used between") if touches else nullcontext():
+            run.optimizer.step()
+    assert {type(param) for param in run.model.parameters()} == {torch.nn.Parameter}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("read", [torch.detach, lambda weight: weight.data, torch.no_grad()(torch.clone)])
+def test_a_checkpoint_that_reads_a_weight_without_its_gradient(read, reentrant):
+    run = start()
+    first, middle, last = run.model.blocks
+
+    def backward():
+        inputs = torch.ones(24, requires_grad=True)
+        hidden = checkpoint(lambda each: (first(each) @ read(last[0].weight)).tanh(), inputs, use_reentrant=reentrant)
+        last(middle(hidden)).sum().backward()
+
+    with pytest.raises(RuntimeError, match=r"blocks\.2\.0\.weight\) is needed again"):
+        backward()
+    assert run.counts()[:3] == [0] * 3
+    with pytest.warns(UserWarning, match="raised halfway"):
+        run.optimizer.zero_grad()
+    backward()
+    assert last[0].weight.grad is not None and last[0].bias.grad is None
+
+
+def test_another_try_after_a_failure_between_reentrant_segments():
+    run = start()
+    hidden = torch.ones(24, requires_grad=True) * 2
+    hidden.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        checkpoint(torch.nn.Sequential(*run.model.blocks), hidden, use_reentrant=True).sum().backward()
+    run.model.zero_grad()
+    with pytest.warns(UserWarning, match="raised halfway.* 5 of 7"):
+        run.train([0])
+    assert_goes_on_as_an_ordinary_run(run)
+
+
+def test_a_compiled_backward_steps_once_and_a_second_one_raises():
+    ordinary, early = twins(ADAMW, Model(), EAGER)
+
+    def compiled_backward():
+        loss = early.model(0)
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            loss.backward()
+
+    compiled_backward()
+    with pytest.raises(RuntimeError, match="second gradient"):
+        compiled_backward()
+    early.optimizer.step()
+    assert_runs_equal(ordinary.train([0]), early)
+
+
+def test_a_later_hook_may_edit_its_gradient():
+    def clamp(param):
+        param.grad.clamp_(-0.01, 0.01)
+
+    runs = twins(ADAMW, Model(), EAGER)
+    for run in runs:
+        for param in run.model.parameters():
+            param.register_post_accumulate_grad_hook(clamp)
+    assert_runs_equal(*(run.train(range(2)) for run in runs))
+
+
+def test_zeroing_in_place_warns():
+    with pytest.warns(UserWarning, match="set_to_none=True"):
+        start().optimizer.zero_grad(set_to_none=False)
+
+
+def test_a_tensor_rate_that_is_edited_after_backward_is_reported():
+    run = start(lr=torch.tensor(0.1))
+    run.model(0).backward()
+    run.optimizer.param_groups[0]["lr"].mul_(0.5)
+    with pytest.warns(UserWarning, match="a step late"):
+        run.optimizer.step()
 
 
 def test_a_rate_that_is_set_after_backward_is_reported_and_splits_no_step():

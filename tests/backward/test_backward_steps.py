@@ -147,7 +147,7 @@ def test_a_scheduler_is_followed_through_a_resume_and_an_added_group():
             if step == 2:
                 run.optimizer.load_state_dict(copy.deepcopy(run.optimizer.state_dict()))
             model(step).backward()
-            assert (model.blocks[2][0].weight.grad is None) == bool(mode)
+            assert run.counts()[-1] == step + bool(mode)
             run.optimizer.step()
             run.optimizer.zero_grad()
             scheduler.step()

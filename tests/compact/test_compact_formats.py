@@ -32,6 +32,12 @@ class Probe(ops.FusedOptimizer):
     RULE = probe
 
 
+@pytest.fixture(autouse=True)
+def any_mean_is_kept_over_its_squares(monkeypatch):
+    """The probe's squares are no true ones, so that both slots can hold any value."""
+    monkeypatch.setattr("opforge.rules.encodings._is_mean_of_squares", lambda *_: True)
+
+
 def stored(backend, values, **options):
     param = torch.zeros(values.shape, device=backend.device, requires_grad=True)
     param.grad = values.to(backend.device)

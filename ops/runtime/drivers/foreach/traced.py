@@ -13,6 +13,7 @@ from .....rules import graph
 from .....rules.graph import TENSOR, Node
 from .....rules.schedule import TracedProgram
 from ... import norms
+from ...settings import wide_dtype
 from .evaluator import Elements, Evaluator, TensorInputs
 
 _TAKING_NUMBERS: dict[str, Callable[..., Tensor]] = {
@@ -29,7 +30,7 @@ _ON_TENSORS: dict[str, Callable[..., Tensor]] = {
     ),
     # Only a slot's `init` comes to these with a whole tensor. A step's are summed over its batches.
     "sum": torch.sum,
-    "norm": torch.linalg.vector_norm,
+    "norm": lambda x: norms.norm_from(norms.measure(x, wide_dtype(x.device))).to(x.dtype) if x.numel() else x.sum(),
     "column_sum": lambda x: x.sum(-2, keepdim=True),
     "row_mean": lambda x: x.mean(-1, keepdim=True),
 }
