@@ -23,6 +23,7 @@ static inline NoiseKeys noise_keys(u32 tensor_key, u32 master_key, u32 step) {
 }
 
 // An element's parameter is field 0, and its state field 1 + slot.
+// Pass it by reference: GCC copies a struct with a vector through the stack, even once it has inlined the call.
 struct ElementNoise {
     NoiseKeys keys;
     Bits index;
@@ -30,14 +31,14 @@ struct ElementNoise {
 };
 
 // 16 bits. Two fields share one hash.
-static inline Bits draw(ElementNoise of) {
+static inline Bits draw(const OPFORGE_LOCAL ElementNoise& of) {
     Bits word = keyed_hash(of.index, of.keys.first + (of.field >> 1) * 0x9e3779b9u, of.keys.second);
     return (of.field & 1u) ? word >> 16 : word & 0xffffu;
 }
 
 // 32 bits for the compact formats, at the cost of one addition. From step to step an element's noise moves by an
 // irrational part of its range, so that it covers the range more evenly than a hash would.
-static inline Bits draw_evenly(ElementNoise of, u32 elements_later = 0) {
+static inline Bits draw_evenly(const OPFORGE_LOCAL ElementNoise& of, u32 elements_later = 0) {
     // The fractions of the roots of 2 and 3, of the golden ratio, and of the root of 7.
     const u32 stride = of.field & 2u ? (of.field & 1u ? 0xa54ff53bu : 0x9e3779b9u) : (of.field & 1u ? 0xbb67ae85u : 0x6a09e667u);
     return (of.index + of.keys.turn) * stride + elements_later * stride;
@@ -49,4 +50,4 @@ struct MasterNoise {
     Floats master;
 };
 
-static inline Bits draw(MasterNoise of) { return keyed_hash(to_bits(of.master), of.key, of.key) >> 16; }
+static inline Bits draw(const OPFORGE_LOCAL MasterNoise& of) { return keyed_hash(to_bits(of.master), of.key, of.key) >> 16; }

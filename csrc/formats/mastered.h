@@ -18,5 +18,7 @@ template <class Visible> struct Mastered {
         return Param::template decode<Floats>(param_of(raw.master, keys)) == param ? raw.master : param;
     }
 
-    static Raw encode(Floats value, ElementNoise noise) { return {param_of(value, noise.keys), value}; }
+    static Raw encode(Floats value, const OPFORGE_LOCAL ElementNoise& noise) {
+        return {param_of(value, noise.keys), value};
+    }
 };

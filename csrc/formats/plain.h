@@ -12,7 +12,7 @@ template <class Type> struct Plain {
     enum { STOCHASTIC = 0, BLOCKED = 0, PARTNER = -1 };
 
     template <class To> static To decode(Raw raw) { return convert<To>(widen(Type(), raw)); }
-    template <class From, class Noise> static Raw encode(From value, Noise) {
+    template <class From, class Noise> static Raw encode(From value, const OPFORGE_LOCAL Noise&) {
         return narrow(Type(), convert<Floats>(value));
     }
 };
@@ -26,7 +26,7 @@ template <class Type> struct Plain {
         enum { STOCHASTIC = 0, BLOCKED = 0, PARTNER = -1 };                                                   \
                                                                                                               \
         template <class To> static To decode(Raw raw) { return convert<To>(raw); }                            \
-        template <class From, class Noise> static Raw encode(From value, Noise) { return convert<Raw>(value); } \
+        template <class From, class Noise> static Raw encode(From value, const OPFORGE_LOCAL Noise&) { return convert<Raw>(value); } \
     };
 
 OPFORGE_UNROUNDED(F32, float, Floats)

@@ -33,7 +33,7 @@ template <int BITS> struct Split {
         return from_bits((weight << 1) - 1u < (u32(INFINITY_BITS) << 1) - 1u ? master : weight);
     }
 
-    static Raw encode(Floats value, ElementNoise noise) {
+    static Raw encode(Floats value, const OPFORGE_LOCAL ElementNoise& noise) {
         const Bits rounded = BITS == 8 ? to_bits(value) + (draw_evenly(noise) >> 24) : to_bits(value);
         const Bits master = OPFORGE_IS_NUMBER(value) ? rounded : Bits() + 0x7fc00000u;
         return {upper_halves(master + 0x8000u), Master::of(master)};

@@ -28,7 +28,7 @@ template <class Type> struct Stochastic {
     enum { STOCHASTIC = 1, BLOCKED = 0, PARTNER = -1 };
 
     template <class To> static To decode(Raw raw) { return Plain<Type>::template decode<To>(raw); }
-    template <class From, class Noise> static Raw encode(From value, Noise noise) {
+    template <class From, class Noise> static Raw encode(From value, const OPFORGE_LOCAL Noise& noise) {
         return narrow_exact(Type(), round_with_noise(Type(), convert<Floats>(value), draw(noise)));
     }
 };

@@ -18,5 +18,5 @@ template <class Visible> struct Weights {
     enum { HAS_MASTER = 0 };
 
     static Number decode(Raw raw, NoiseKeys) { return Param::template decode<Number>(raw.param); }
-    static Raw encode(Number value, ElementNoise noise) { return {Param::encode(value, noise), Floats()}; }
+    static Raw encode(Number value, const OPFORGE_LOCAL ElementNoise& noise) { return {Param::encode(value, noise), Floats()}; }
 };

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from ..options import Mode
 from ..runtime.library import Library
 from ..runtime.plan import Planner
 from . import hazards
@@ -13,6 +14,8 @@ from . import hazards
 _DEFAULT_BUCKETS = 4
 _LARGEST_DEFAULT_BUCKET = 512 << 20
 """Each bucket costs the host about as much as a small ordinary step, so there are few."""
+_LARGEST_OFFLOADED_BUCKET = 128 << 20
+"""The bus is the slowest part then, and small buckets let it start sooner."""
 
 
 class Part(NamedTuple):
@@ -29,18 +32,19 @@ def size_of(param: Tensor) -> int:
 class Parts:
     """Parameters that first came in one bucket stay together, and so a steady backward has one part for each bucket."""
 
-    def __init__(self, params: list[Tensor], library: Library, bucket_bytes: int | None) -> None:
+    def __init__(self, params: list[Tensor], library: Library, mode: Mode) -> None:
         self.params, self._library = params, library
         self.place_of = {id(param): place for place, param in enumerate(params)}
         self.waiting = hazards.must_wait(params)
-        self._bucket_bytes = bucket_bytes
+        self._mode = mode
         self._part_of: dict[int, Part] = {}
 
     def bucket_bytes(self) -> int:
-        if self._bucket_bytes is not None:
-            return self._bucket_bytes
+        if self._mode.bucket_bytes is not None:
+            return self._mode.bucket_bytes
+        largest = _LARGEST_OFFLOADED_BUCKET if self._mode.offload else _LARGEST_DEFAULT_BUCKET
         total = sum(size_of(param) for param in self.params if param.requires_grad and not is_lazy(param))
-        return max(1, min(total // _DEFAULT_BUCKETS, _LARGEST_DEFAULT_BUCKET))
+        return max(1, min(total // _DEFAULT_BUCKETS, largest))
 
     def covering(self, params: Sequence[Tensor], limit: int) -> list[Part]:
         new: list[list[Tensor]] = []

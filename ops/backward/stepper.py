@@ -39,7 +39,7 @@ class BackwardStepper:
         self._lock = optimizer._planner.lock
         self._hooks = Hooks(self._on_gradient)
         self._tripwires = Tripwires(self._on_use)
-        self._lane = Lane(aside=optimizer._mode.offload)
+        self._lane = Lane()
         self._parts: Parts | None = None
         self._step: Step | None = None
         self._shared: set[int] = set()
@@ -80,7 +80,7 @@ class BackwardStepper:
                 return
             # The newest gradient always stays, so that step() can tell whether something has edited the gradients.
             if step.filled >= step.bucket_bytes and key not in parts.waiting:
-                for updated in self._update(step, list(step.bucket.values())):
+                for updated in self._update(step, list(step.bucket.values()), self._optimizer._mode.offload):
                     self._tripwires.arm(updated)
             if type(grad) is not Tensor and sharding.is_dtensor(grad):
                 torch_private.count_foreach_edits(grad)
@@ -136,7 +136,7 @@ class BackwardStepper:
         if not is_same or len(self._hooks) != len(params):
             self._hooks.follow(params)
         if parts is None or not is_same:
-            parts = self._parts = Parts(params, optimizer._planner.library, optimizer._mode.bucket_bytes)
+            parts = self._parts = Parts(params, optimizer._planner.library, optimizer._mode)
             self._shared &= parts.place_of.keys()
         return parts
 
@@ -166,14 +166,14 @@ class BackwardStepper:
             "Call step() or zero_grad() to go on."
         )
 
-    def _update(self, step: Step, params: Sequence[Tensor]) -> list[Tensor]:
+    def _update(self, step: Step, params: Sequence[Tensor], aside: bool) -> list[Tensor]:
         """Steps those of the parameters that have gradients, frees these, and returns the parameters."""
         optimizer, (_, layouts, settings, sizes, _) = self._optimizer, step.options
         assert self._parts is not None
         grads = {id(param): param.grad for param in params}
         makers = (step.arrived[id(each)].stream if id(each) in step.arrived else _stream_for(each) for each in params)
         streams = {id(stream): stream for stream in makers if stream is not None}
-        with torch.no_grad(), self._lane.running(streams.values(), grads):
+        with torch.no_grad(), self._lane.running(streams.values(), grads, aside):
             work = []
             for places, members, planner in self._parts.covering(params, step.bucket_bytes):
                 tensors = members, [grads.get(id(each)) for each in members], list(map(optimizer.state.get, members))
@@ -216,7 +216,7 @@ class BackwardStepper:
         if failed and not step.was_refused:
             self.warn_of_open_step("backward raised halfway, and step() now uses the gradients that it had made")
         left = [each for each in reversed(parts.params) if each.grad is not None and id(each) not in step.updated]
-        self._update(step, left)
+        self._update(step, left, aside=False)
         self.forget_step()
         if step.clip is not None:
             step.clip.finish()

@@ -43,24 +43,21 @@ def _narrow_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class Lane:
-    """Runs buckets one after another, and each after the streams that made its gradients.
+    """Runs buckets one after another, and each after the streams that made its gradients."""
 
-    With `aside`, a bucket runs beside backward, which goes on until the next one is full.
-    """
-
-    def __init__(self, aside: bool) -> None:
-        self._aside = aside
+    def __init__(self) -> None:
         self._last: dict[torch.device, torch.cuda.Stream] = {}
         self._in_flight: list[tuple[torch.cuda.Event, set[torch.cuda.Stream], Any]] = []
         """When a bucket is over, the streams that could reuse its memory, and what must live until then."""
 
     @contextlib.contextmanager
-    def running(self, makers: Iterable[torch.cuda.Stream], kept: Any) -> Iterator[None]:
+    def running(self, makers: Iterable[torch.cuda.Stream], kept: Any, aside: bool) -> Iterator[None]:
+        """With `aside`, the bucket runs beside backward, which goes on until the next one is full."""
         # Earlier buckets' devices too: running clipping keeps its norm on the first of them.
         sources: dict[torch.device, set[torch.cuda.Stream]] = {device: set() for device in self._last}
         for stream in makers:
             sources.setdefault(stream.device, set()).add(stream)
-        earlier, aside = len(self._in_flight), self._aside and not is_capturing()
+        earlier, aside = len(self._in_flight), aside and not is_capturing()
         with contextlib.ExitStack() as stack:
             for device, own in sources.items():
                 current = current_stream(device.index)
