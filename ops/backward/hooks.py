@@ -3,9 +3,12 @@
 import weakref
 from collections.abc import Callable, Iterable
 
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
+
+from ... import torch_private
 
 _OWNERS: "weakref.WeakValueDictionary[int, Hooks]" = weakref.WeakValueDictionary()
 """By the id of a parameter, which its owner keeps alive."""
@@ -17,9 +20,15 @@ class Hooks:
     def __init__(self, method: Callable[[Tensor], None]) -> None:
         weak = weakref.WeakMethod(method)
 
-        def hook(param: Tensor) -> None:
+        def call(param: Tensor) -> None:
             if (alive := weak()) is not None:
                 alive(param)
+
+        untraced = torch_private.disable_dynamo(call)
+
+        def hook(param: Tensor) -> None:
+            # Turning the compiler off costs as much as all the rest, so it is done only where that is on.
+            (untraced if torch.compiler.is_dynamo_compiling() else call)(param)
 
         self._hook = hook
         self._held: dict[int, tuple[Tensor, RemovableHandle]] = {}

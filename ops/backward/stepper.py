@@ -66,7 +66,6 @@ class BackwardStepper:
         finally:
             self._accumulations -= 1
 
-    @torch_private.disable_dynamo
     def _on_gradient(self, param: Tensor) -> None:
         """It runs for every parameter while the GPU may be waiting for work, so its usual path is short."""
         key, grad, backward = id(param), param.grad, torch_private.current_backward()

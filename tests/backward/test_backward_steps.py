@@ -104,6 +104,14 @@ def test_gradients_that_no_hook_saw_are_stepped():
     assert runs[1].counts() == [1] * 7
 
 
+def test_a_compiled_function_that_calls_backward():
+    ordinary, early = twins(ADAMW, Model(), EAGER)
+    torch.compile(lambda loss: (loss * 1).backward(), backend="eager")(early.model(0))
+    assert early.counts().count(1) == 6
+    early.optimizer.step()
+    assert_runs_equal(ordinary.train([0]), early)
+
+
 def test_a_closure():
     runs = twins(ADAMW, Model(), EAGER)
     for run in runs:

@@ -19,7 +19,8 @@ every_builder = pytest.mark.parametrize("builder", [cls() for cls in BUILDERS], 
 def variants_of(builder, program):
     variants = [each for each in builder.standing_variants(program, prebuilt=True) if each.math_dtype != "float64"]
     if isinstance(builder, SparseAdamBuilder):
-        variants += [variant._replace(output=True) for variant in variants]
+        # Only Caffe2's functions ask for the output, and they take no 8-bit state.
+        variants += [variant._replace(output=True) for variant in variants if not variant.blocked]
     return variants
 
 
