@@ -33,7 +33,7 @@ class FusedLamb(FusedOptimizer):
 
     BUILDER = FusedLambBuilder
     _PICKLED = (*FusedOptimizer._PICKLED, "_ratios_by_launch")
-    _ratios_by_launch: Sequence[tuple[Sequence[int], list[bool], list[int], list[int], Tensor]] = ()
+    _ratios_by_launch: list[tuple[Sequence[int], list[bool], list[int], list[int], Tensor]]
 
     def __init__(
         self,
@@ -93,7 +93,7 @@ class FusedLamb(FusedOptimizer):
         Syncs with the device.
         """
         by_position: dict[int, float] = {}
-        for places, had_grad, positions, indices, ratios in self._ratios_by_launch:
+        for places, had_grad, positions, indices, ratios in getattr(self, "_ratios_by_launch", ()):
             values = ratios.tolist()
             by_position |= {
                 places[at]: values[index] for at, index in zip(positions, indices, strict=True) if had_grad[at]
@@ -103,4 +103,6 @@ class FusedLamb(FusedOptimizer):
     def _after_step(self, request: Request, launches: Sequence[Launch], is_first_part: bool) -> None:
         own = request.places, [grad is not None for grad in request.grads]
         ratios = [(*own, each.positions, each.indices, each.ratios) for each in launches if each.ratios is not None]
-        self._ratios_by_launch = ratios if is_first_part else [*self._ratios_by_launch, *ratios]
+        if is_first_part:
+            self._ratios_by_launch = []
+        self._ratios_by_launch += ratios

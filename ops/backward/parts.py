@@ -52,7 +52,8 @@ class Parts:
         for param in params:
             if id(param) not in self._part_of and id(param) not in self.waiting:
                 if size >= limit:
-                    new, size = [*new, []], 0
+                    new.append([])
+                    size = 0
                 new[-1].append(param)
                 size += size_of(param)
         # One plan must see all that share memory, to run them in order.

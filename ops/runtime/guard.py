@@ -121,7 +121,8 @@ class RunningClip:
         usable = norm.nan_to_num(0.0, 0.0)
         so_far = usable if self._so_far is None else torch.hypot(self._so_far, usable)
         factor = (self._limit / (torch.maximum(so_far, self._remembered(home)) + _CLIP_EPS)).clamp_(max=1)
-        self._so_far, self._norms = so_far, [*self._norms, norm]
+        self._norms.append(norm)
+        self._so_far = so_far
         return _on_each({launch.device for launch in launches}, factor, (norm != usable).to(norm.dtype))
 
     @torch.no_grad()
