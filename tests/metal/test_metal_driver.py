@@ -3,6 +3,7 @@
 import functools
 import importlib.resources
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -108,7 +109,7 @@ def test_buffers_whose_handles_are_neighbours_do_not_overlap():
     def operands(position, buffer, begin, end):
         param = torch.zeros(1000)[begin:end].as_subclass(LikeMps)
         param.handle = handles[buffer]
-        return make_operands(None, None, param, param, {}, position=position).member
+        return make_operands(None, SimpleNamespace(blocked=[]), param, param, {}, position=position).member
 
     assert sharing_memory([operands(0, 0, 0, 500), operands(1, 1, 0, 500), operands(2, 0, 500, 999)])[0] == set()
     assert sharing_memory([operands(0, 0, 0, 500), operands(1, 1, 0, 500), operands(2, 0, 499, 999)])[0] == {0, 2}
