@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
@@ -16,16 +17,20 @@ import opforge
 PACKAGE = str(Path(opforge.__file__).parent)
 
 
+def press_ctrl_c():
+    raise KeyboardInterrupt
+
+
 @contextlib.contextmanager
-def lines_seen(raise_at=None):
-    """Lists opforge's lines as they run, and raises KeyboardInterrupt before the one with this index."""
+def lines_seen(stop_at=None, interrupt=press_ctrl_c):
+    """Lists opforge's lines as they run, and calls `interrupt` before the one with this index."""
     seen = []
 
     def on_line(frame, event, _):
         if event == "line":
             seen.append((frame.f_code, frame.f_lineno))
-            if len(seen) - 1 == raise_at:
-                raise KeyboardInterrupt
+            if len(seen) - 1 == stop_at:
+                interrupt()
         return on_line
 
     previous = sys.gettrace()
@@ -99,7 +104,7 @@ def test_an_interrupted_step_happens_whole_or_not_at_all(case, backend, replans)
     happened = set()
     for at in places:
         run = ready()
-        with contextlib.suppress(KeyboardInterrupt), lines_seen(raise_at=at):
+        with contextlib.suppress(KeyboardInterrupt), lines_seen(stop_at=at):
             run.optimizer.step()
         state = run.state()
         whole = is_same(state, outcomes[1][0])
@@ -145,28 +150,42 @@ def test_no_other_method_loses_state(name):
         METHODS[name](optimizer)
     for at in first_and_last_visits(seen):
         param, optimizer = ready()
-        with contextlib.suppress(KeyboardInterrupt), lines_seen(raise_at=at):
+        with contextlib.suppress(KeyboardInterrupt), lines_seen(stop_at=at):
             METHODS[name](optimizer)
         assert is_same(after_the_second_step(param, optimizer), expected), seen[at]
 
 
 def test_threads_that_share_an_optimizer_read_no_freed_gradient(native):
+    """One thread's step is held at a line, while another steps and then frees its gradient."""
     if native.is_stand_in:
         pytest.skip("a stand-in runs one launch at a time")
-    params = make_params([(300_000,), (5,)], native)
-    optimizer = CASE["sgd"].make(params, lr=2**-6, weight_decay=0)
-    for param in params:
-        param.data.zero_()
+    (param,) = make_params([(5,)], native)
+    optimizer, spoiled = CASE["sgd"].make([param], lr=2**-6, weight_decay=0), []
+    param.data.zero_()
 
-    def train(_):
-        for _, param in itertools.product(range(40), params):
-            param.grad = torch.ones_like(param)
-            torch.full_like(param, 1e30)  # takes the memory of a gradient that another thread has freed
-            if all(each.grad is not None for each in params):
-                optimizer.step()
+    def give_gradient():
+        memory = torch.ones_like(param)
+        param.grad = memory.detach()
+        weakref.finalize(param.grad, lambda: spoiled.append(memory.fill_(1e30)))
 
-    with ThreadPoolExecutor(3) as pool:
-        list(pool.map(train, range(3)))
+    def train():
+        give_gradient()
+        optimizer.step()
+        give_gradient()
+
+    def held_at(line, pool):
+        others = []
+
+        def let_the_other_run():
+            others.append(pool.submit(train))
+            wait(others, timeout=0.02)  # it may rightly be waiting for this step to end
+
+        with lines_seen(line, let_the_other_run):
+            optimizer.step()
+        return [each.result() for each in others]
+
+    train()
+    with ThreadPoolExecutor(1) as pool:
+        assert sum(1 for _ in itertools.takewhile(lambda line: held_at(line, pool), itertools.count(0, 5))) > 10
     native.assert_ran(optimizer)
-    for param in params:
-        assert_same_bits(param.detach(), torch.full_like(param, -(2**-6) * float(optimizer.state[param]["step"])))
+    assert_same_bits(param.detach(), torch.full_like(param, -(2**-6) * float(optimizer.state[param]["step"])))
