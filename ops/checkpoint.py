@@ -47,13 +47,13 @@ def make_portable(optimizer: "FusedOptimizer", checkpoint: dict[str, Any]) -> di
         for key, param in zip(group.get("params", ()), live["params"], strict=False):
             if optimizer._roundings.get(param, rounding) != rounding and "master" in state.get(key, ()):
                 state[key] = state[key] | {masters.CHECKPOINT_KEY: optimizer._roundings[param]}
-            if optimizer._mode.offload and isinstance(state.get(key), dict):
+            if optimizer._stepping_mode.offload and isinstance(state.get(key), dict):
                 state[key] = offload.on_host(state[key])
             if isinstance(state.get(key), dict) and compact_checkpoint.is_compact(state[key]):
                 state[key], is_compact = compact_checkpoint.packed(param, state[key]), True
     for group in groups if is_compact else ():
         group[_FORMAT_KEY] = FORMAT
-    if optimizer._backward is not None and optimizer._mode.clipping == "running":
+    if optimizer._backward_stepper is not None and optimizer._stepping_mode.clipping == "running":
         for group in groups[:1]:
             group[_NORM_KEY] = optimizer._guard.running_norm
     for key, entry in state.items():
@@ -74,8 +74,8 @@ def load(optimizer: "FusedOptimizer", checkpoint: Mapping[str, Any]) -> None:
     with torch.inference_mode(False), offload.naming_the_need(optimizer):
         groups, state = _fit(optimizer, checkpoint)
     running_norm = [number(_NORM_KEY, group.pop(_NORM_KEY, 0.0)) for group in groups][0]  # noqa: RUF015 (all must go)
-    if optimizer._backward is not None:
-        optimizer._backward.forget_step()
+    if optimizer._backward_stepper is not None:
+        optimizer._backward_stepper.forget_step()
     optimizer._guard.running_norm = running_norm
     params = (param for group in groups for param in group["params"])
     roundings = {

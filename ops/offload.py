@@ -37,7 +37,7 @@ def _refusal(total: int, cause: str) -> MemoryError:
 
 def require_room(optimizer: "FusedOptimizer", state: Mapping[Any, Any]) -> None:
     """Asks first, because Linux kills a process that takes too much, with no error."""
-    if not optimizer._mode.offload:
+    if not optimizer._stepping_mode.offload:
         return
     total, lacking = _bytes_to_pin(optimizer, state)
     if lacking > (available := psutil.virtual_memory().available):

@@ -70,15 +70,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         "_editable_limit",
         "_guard",
         "_roundings",
-        "_mode",
+        "_stepping_mode",
         "set_grad_none",
     )
 
     _step_supports_amp_scaling: Any = scaling.UnscalesInStep()
     _editable_limit: Any = None
     """`max_grad_norm` as it was given, if that is a tensor or the like."""
-    _mode = options.Mode()
-    _backward: BackwardStepper | None = None
+    _stepping_mode = options.Mode()
+    _backward_stepper: BackwardStepper | None = None
     set_grad_none = True
     _served: set[str]
     _roundings: dict[Tensor, int]
@@ -98,7 +98,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], **shared: Unpack[SharedOptions]) -> None:
         given: dict[str, Any] = dict(shared)
-        self._mode = options.take_mode(given)
+        self._stepping_mode = options.take_mode(given)
         self.max_grad_norm = given.pop("max_grad_norm", None)
         self._guard = GradientGuard()
         self._builder = self._make_builder()
@@ -134,7 +134,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     @max_grad_norm.setter
     def max_grad_norm(self, value: float | None) -> None:
         limit, editable = options.read_max_grad_norm(value), None if is_immutable(value) else value
-        self._mode.check_limit(limit)
+        self._stepping_mode.check_limit(limit)
         self._max_grad_norm, self._editable_limit = limit, editable
 
     @property
@@ -178,8 +178,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     @torch_private.disable_dynamo  # the kernels are fused already, and tracing would specialize on addresses
     def _step(self) -> None:
         with self._planner.lock:
-            if self._backward is not None:
-                self._backward.finish_step()
+            if self._backward_stepper is not None:
+                self._backward_stepper.finish_step()
                 return
             limit, layouts, settings = self._read_options()
             request = requests.for_all(self, layouts)
@@ -193,12 +193,12 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def accumulating(self) -> contextlib.AbstractContextManager[None]:
         """Backward passes inside it only add to the gradients, even with `step_in_backward`."""
-        return contextlib.nullcontext() if self._backward is None else self._backward.accumulating()
+        return contextlib.nullcontext() if self._backward_stepper is None else self._backward_stepper.accumulating()
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         set_to_none = self.set_grad_none if set_to_none is None else set_to_none
-        if self._backward is not None:
-            self._backward.before_zero_grad(set_to_none)
+        if self._backward_stepper is not None:
+            self._backward_stepper.before_zero_grad(set_to_none)
         super().zero_grad(set_to_none)
 
     def add_param_group(self, param_group: Group) -> None:
@@ -208,8 +208,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._admit_group(param_group)
             if "_planner" in vars(self):
                 self._load_kernels([param_group])
-            if self._backward is not None:
-                self._backward.watch(param_group["params"])
+            if self._backward_stepper is not None:
+                self._backward_stepper.watch(param_group["params"])
         except BaseException:
             del self.param_groups[count:]
             raise
@@ -232,8 +232,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's, with values such as numpy's converted so that torch.load(weights_only=True) opens it."""
-        if self._backward is not None:
-            self._backward.warn_of_open_step("the optimizer was saved before step()")
+        if self._backward_stepper is not None:
+            self._backward_stepper.warn_of_open_step("the optimizer was saved before step()")
         return checkpoint.make_portable(self, super().state_dict())
 
     @torch_private.disable_dynamo
@@ -315,7 +315,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         vars(self).setdefault("_roundings", {})
         self._planner = Planner(Library(self._builder))  # last, because it marks the optimizer as started
         self._load_kernels(self.param_groups)
-        self._backward = BackwardStepper(self) if self._mode.step_in_backward else None
+        self._backward_stepper = BackwardStepper(self) if self._stepping_mode.step_in_backward else None
 
     def _read_options(self) -> tuple[float, list[Layout], list[Settings]]:
         """The clipping limit, or 0, and what each group asks of this step."""
@@ -364,7 +364,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 )
                 numbers[program, is_exempt] = values
             programs.append(program)
-        layout = Layout(names, (programs[0], programs[-1]), storage, exempt, self._mode.offload)
+        layout = Layout(names, (programs[0], programs[-1]), storage, exempt, self._stepping_mode.offload)
         return layout, Settings(learning_rate(group["lr"]), multiplier, numbers)
 
     def _bind(self, group: Group, slots: int, row_state: bool) -> tuple[Program, tuple[float, ...]]:

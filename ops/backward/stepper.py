@@ -79,7 +79,7 @@ class BackwardStepper:
                 return
             # The newest gradient always stays, so that step() can tell whether something has edited the gradients.
             if step.filled >= step.bucket_bytes and key not in parts.waiting:
-                for updated in self._update(step, list(step.bucket.values()), self._optimizer._mode.offload):
+                for updated in self._update(step, list(step.bucket.values()), self._optimizer._stepping_mode.offload):
                     self._tripwires.arm(updated)
             if type(grad) is not Tensor and sharding.is_dtensor(grad):
                 torch_private.count_foreach_edits(grad)
@@ -124,7 +124,7 @@ class BackwardStepper:
     def _read_options(self) -> Options:
         optimizer = self._optimizer
         limit, layouts, settings = optimizer._read_options()
-        optimizer._mode.check_limit(limit)
+        optimizer._stepping_mode.check_limit(limit)
         versions = [torch_private.version_of(each.lr) if isinstance(each.lr, Tensor) else None for each in settings]
         return Options(limit, layouts, settings, [len(group["params"]) for group in optimizer.param_groups], versions)
 
@@ -135,7 +135,7 @@ class BackwardStepper:
         if not is_same or len(self._hooks) != len(params):
             self._hooks.follow(params)
         if parts is None or not is_same:
-            parts = self._parts = Parts(params, optimizer._planner.library, optimizer._mode)
+            parts = self._parts = Parts(params, optimizer._planner.library, optimizer._stepping_mode)
             self._shared &= parts.place_of.keys()
         return parts
 
