@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import torch_private
 from ..rules import TracedRule
 from ..rules.formats import LOW_KEY
-from . import compact_checkpoint, conversion, encoding, foreign, masters, offload, options
+from . import compact_checkpoint, conversion, encoding, foreign, masters, offload, options, requests
 from .compat import quantized
 from .groups import Group
 from .runtime import sharding
@@ -73,11 +73,11 @@ def load(optimizer: "FusedOptimizer", checkpoint: Mapping[str, Any]) -> None:
         offload.require_room(optimizer, {})  # the old state stays until the new is whole
     with torch.inference_mode(False), offload.naming_the_need(optimizer):
         groups, state = _fit(optimizer, checkpoint)
-    running_norm = [number(_NORM_KEY, group.pop(_NORM_KEY, 0.0)) for group in groups][0]  # noqa: RUF015 (all must go)
+    running_norm = number(_NORM_KEY, groups[0].pop(_NORM_KEY, 0.0))
     if optimizer._backward_stepper is not None:
         optimizer._backward_stepper.forget_step()
     optimizer._guard.running_norm = running_norm
-    params = (param for group in groups for param in group["params"])
+    params = requests.params_of(groups)
     roundings = {
         param: state[param].pop(masters.CHECKPOINT_KEY) for param in params if "master" in state.get(param, ())
     }
