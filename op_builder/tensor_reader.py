@@ -12,6 +12,8 @@ from .torch_build import import_torch
 NO_MEMORY = 16
 """Stands for the address of an empty tensor, since 0 means that there is no tensor."""
 
+_PYTHON_FUNCTIONS = "PyList_GetItem PyDict_GetItem PyDict_Next PyObject_GetAttr PyList_Append Py_DecRef"
+
 
 def _host_unit(name: str) -> Unit:
     """A library of csrc/host, which runs on any CPU of this kind."""
@@ -63,7 +65,7 @@ def host_table() -> "ctypes.Array[ctypes.c_void_p] | None":
     if api.major != 1 or not api.view_tensor:
         return None
     words = (
-        *map(python_function, ("PyList_GetItem", "PyDict_GetItem")),
+        *map(python_function, _PYTHON_FUNCTIONS.split()),
         api.view_tensor,
         *map(id, (None, torch.Tensor, torch.nn.Parameter)),
         python_function("PyType_IsSubtype"),

@@ -41,7 +41,6 @@ from .runtime.guard import GradientGuard
 from .runtime.library import Library
 from .runtime.operands import COMPLEX_DTYPES, check_dtype
 from .runtime.plan import Planner
-from .runtime.rows import Rows
 from .runtime.settings import Settings, Unsupported, number
 from .state import Parameter, Parameters
 from .values import is_immutable
@@ -336,9 +335,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         rounding = self._rounding_of(parameter.tensor, self.param_groups[parameter.group]) if state else masters.NEAREST
         (seen := self._storages.setdefault(parameter.group, set())).add(parameter.layout.storage.without_noise)
         conversion.complete(parameter, state, functools.partial(self._first_value, parameter), rounding, len(seen) > 1)
-
-    def _check_rows(self, parameter: Parameter, ids: Tensor, rows: Rows) -> None:
-        """Sees the rows that a sparse gradient names, before any weight changes."""
 
     def _after_step(self, request: Request, launches: Sequence[Launch], is_first_part: bool) -> None:
         """Sees what ran. With `step_in_backward`, a step has several parts."""

@@ -1,8 +1,6 @@
 """Gathers the tensors of a step, or of a part of one, and checks those that the planner asks about."""
 
-import functools
 from collections.abc import Callable, Sequence
-from operator import is_
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -11,6 +9,7 @@ from . import masters, offload
 from .groups import Group, Layout
 from .runtime.bucket import Request
 from .runtime.operands import Member, Operands
+from .runtime.rows import start_range_check
 from .state import Parameter, Parameters
 
 if TYPE_CHECKING:
@@ -25,13 +24,11 @@ def params_of(groups: Sequence[Group]) -> list[Tensor]:
 
 
 def for_all(optimizer: "FusedOptimizer", layouts: list[Layout]) -> Request:
-    groups, state = optimizer.param_groups, optimizer.state
+    groups = optimizer.param_groups
     params = params_of(groups)
-    # A tensor's hash is Python code, so look-ups are avoided where the state is in the parameters' order.
-    in_order = len(state) == len(params) and all(map(is_, state, params))
-    states = list(state.values() if in_order else map(state.get, params))
+    grads, states = optimizer._planner.reader.grads_and_states(params, optimizer.state)
     sizes = [len(group["params"]) for group in groups]
-    return for_some(optimizer, layouts, sizes, range(len(params)), params, [param.grad for param in params], states)
+    return for_some(optimizer, layouts, sizes, range(len(params)), params, grads, states)
 
 
 def for_some(
@@ -54,8 +51,8 @@ def for_some(
         admitted = optimizer._admit_gradient(parameter, grads[position])
         grad, rows, ids, transient = parameter.checked_grad(admitted)
         transient |= admitted is not grads[position]
-        if rows is not None and ids is not None:
-            last_checks.append(functools.partial(optimizer._check_rows, parameter, ids, rows))
+        if rows is not None and ids is not None and (ids.is_cpu or getattr(optimizer, "check_indices", True)):
+            last_checks.append(start_range_check(ids, rows, parameter.label))
         if known is not None and ids is not None and known.fits_sparse(grad, rows):
             state = {key: states[position][key] for key in known.kind.keys}
             return Operands(known, parameter.tensor, grad, state, ids)

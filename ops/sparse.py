@@ -5,8 +5,6 @@ from torch import Tensor
 
 from ..rules.program import AVERAGE
 from .optimizer import FusedOptimizer
-from .runtime import sharding
-from .runtime.rows import Rows, check_range
 from .runtime.settings import Unsupported
 from .state import Parameter
 
@@ -36,10 +34,6 @@ class TakesSparse(FusedOptimizer):
                     "Put that parameter in a group with 'state_dtype': None and 'ema_decay': None."
                 )
         return super()._admit_gradient(parameter, grad)
-
-    def _check_rows(self, parameter: Parameter, ids: Tensor, rows: Rows) -> None:
-        if self.check_indices or sharding.local(parameter.tensor).is_cpu:
-            check_range(ids, rows, parameter.label)
 
     def _refuse_decay(self, parameter: Parameter, grad: Tensor) -> None:
         """As torch does."""

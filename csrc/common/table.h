@@ -49,16 +49,17 @@ struct Control {
 
 // The argument of the kernel that is `clip` in ops/runtime/drivers/base.py.
 struct Clipping {
-    const double* norm;
+    const double* measures;  // `count` of them, `stride` apart. The CPU is given the norm itself.
+    i64 count, stride;
     const Control* scaling;  // may be null
     double* record;          // the norm, and the count of skipped steps
     Control* result;
     double limit, eps;
 };
 
-static inline void apply_limit(const Clipping& it) {
+static inline void apply_limit(const Clipping& it, double norm) {
     const Control before = it.scaling ? *it.scaling : Control{1, 0};
-    const double norm = *it.norm, share = 1 / (norm + it.eps) * it.limit;  // as torch divides a number by a tensor
+    const double share = 1 / (norm + it.eps) * it.limit;  // as torch divides a number by a tensor
     const bool skip = before.skip != 0 || norm - norm != 0;
     *it.result = {before.grad_factor * (share > 1 ? 1 : share), double(skip)};
     it.record[0] = norm;

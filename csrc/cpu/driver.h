@@ -59,4 +59,6 @@ static void reduce_tensor(const Job& job, i64 tensor) {
 OPFORGE_KERNEL(find_owners, each_chunk, find_owner)
 OPFORGE_KERNEL(reduce, each_tensor, reduce_tensor)
 
-extern "C" void clip(const opforge::Clipping* clipping, opforge::ParallelRegion, int) { opforge::apply_limit(*clipping); }
+extern "C" void clip(const opforge::Clipping* clipping, opforge::ParallelRegion, int) {
+    opforge::apply_limit(*clipping, *clipping->measures);
+}

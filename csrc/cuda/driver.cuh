@@ -24,6 +24,28 @@ static inline void reduce_tensor(const Job& job, i64 tensor) {
     if (threadIdx.x < SUM_WIDTH) sums_of(job, job.pass, tensor)[threadIdx.x] = total;
 }
 
+// One block adds the measures and applies the limit. It adds in the order of torch's sum on a GPU, which the fallback
+// and sharded tensors use, so that all find the same norm: a power of two of lanes that each deal their share to four
+// sums in turn, and then a tree over the lanes.
+static inline void clip_by(const Clipping& it) {
+    __shared__ double lane_sums[2 * THREADS];
+    int lanes = 2 * THREADS;
+    while (lanes > it.count) lanes /= 2;
+    for (int lane = threadIdx.x; lane < 2 * THREADS; lane += THREADS) {
+        double sums[4] = {};
+        for (i64 at = lane; lane < lanes && at < it.count;) {
+            OPFORGE_UNROLL
+            for (int turn = 0; turn < 4; ++turn, at += lanes) sums[turn] += at < it.count ? it.measures[at * it.stride] : 0;
+        }
+        lane_sums[lane] = sums[0] + sums[1] + sums[2] + sums[3];
+    }
+    for (int half = THREADS; half > 0; half /= 2) {
+        __syncthreads();
+        if (int(threadIdx.x) < half) lane_sums[threadIdx.x] += lane_sums[threadIdx.x + half];
+    }
+    if (threadIdx.x == 0) apply_limit(it, square_root(lane_sums[0]));
+}
+
 // The table travels as kernel arguments. They are copied at launch, so no host buffer has to outlive the
 // call, and a captured graph carries its own table.
 template <int CAPACITY> struct Parcel {
@@ -55,9 +77,7 @@ OPFORGE_KERNEL(find_owners) {
 // One block for each tensor.
 OPFORGE_KERNEL(reduce) { opforge::reduce_tensor(job, blockIdx.x); }
 
-extern "C" __global__ void clip(const opforge::Clipping clipping) {
-    if (threadIdx.x == 0) opforge::apply_limit(clipping);
-}
+extern "C" __global__ void clip(const opforge::Clipping clipping) { opforge::clip_by(clipping); }
 
 extern "C" __global__ void write_small(const __grid_constant__ opforge::Parcel<500> parcel) { write_parcel(parcel); }
 extern "C" __global__ void write_large(const __grid_constant__ opforge::Parcel<4090> parcel) { write_parcel(parcel); }

@@ -63,13 +63,25 @@ template <class F, int N, bool ALIGNED = true> struct RowTeam {
         return sums;
     }
 
+    // A tile starts at few positions, so one warp has the whole chunk, and each of its teams one such position.
     void sum_tile() const {
-        if (!tile_starts_at(rows.ids, shape.count, position)) return;
+        const i64 first = position - threadIdx.x / threads, start = ((first + TILE - 1) / TILE + threadIdx.x % WARP / size) * TILE;
+        if (start >= first + rows.positions_per_chunk || !tile_starts_at(rows.ids, shape.count, start)) return;
         each_column([&](i64 column) {
             Sums sums = {};
-            add_positions<4>(sums, position, position + TILE, column);
-            sums.store(rows.partials, position / TILE * shape.width + column);
+            add_positions<4>(sums, start, start + TILE, column);
+            sums.store(rows.partials, start / TILE * shape.width + column);
         });
+    }
+
+    // A row's loads wait for its id, which waits for the table, and memory would idle meanwhile. So each team starts
+    // the first loads of a row that will run a little later.
+    template <int READS> void prefetch_later_row() const {
+        const i64 later = position + ROW_CHUNKS_AHEAD * rows.positions_per_chunk, column = member * N;
+        if (!rows.ids || later >= shape.count || column >= shape.width) return;
+        const i64 id = rows.ids[later], offset = grad_offset(later);
+        if (has(READS, GRAD)) Packs<F, N>::GradPack::prefetch(grad, offset + column);
+        if (u64(id) < u64(shape.table_rows)) Packs<F, N>::template prefetch<READS & ~GRAD>(tensor, nullptr, id * shape.width + column);
     }
 
     template <int READS> Values<Scalar> with_column(Values<Scalar> v, i64 matrix, i64 column) const {
@@ -158,6 +170,7 @@ template <class F, int N, bool ALIGNED = true> struct RowTeam {
     }
 
     template <class Pass> void update(const Prepared<F>& c) const {
+        if constexpr (!HAS_COLUMNS) prefetch_later_row<Pass::READS>();
         on_own_row<Pass>(c, [&](const Row& row, const Values<Scalar>& of_row) {
             each_element_of<Pass, false>(c, row, of_row, [&](const Values<Scalar>& v, i64 column) {
                 if (column == 0) store_row_state<Pass>(c, v, row.index);
@@ -179,8 +192,9 @@ static inline void with_team(const Job& job, i64 chunk, Visit visit) {
     }
 }
 
-template <class F> static inline void sum_tiles(const Job& job, i64 chunk) {
-    with_team<RowTeam, F>(job, chunk, [&](const auto& team, i64) { team.sum_tile(); });
+template <class F> static inline void sum_tiles(const Job& job, i64 block) {
+    const i64 chunk = (block * THREADS + threadIdx.x) / WARP;
+    if (chunk < job.chunk_count) with_team<RowTeam, F>(job, chunk, [&](const auto& team, i64) { team.sum_tile(); });
 }
 
 template <template <class, int, bool> class Team, class F, class Pass> static inline void measure_by(const Job& job, i64 chunk) {

@@ -11,7 +11,6 @@ typedef void* Object;
 // As op_builder/kernels/shim.py fills it in.
 struct Python {
     Object (*call)(Object callable, const Object* arguments, u64 count, Object keywords);
-    Object (*attribute)(Object, Object name);
     Object (*tuple_item)(Object, i64);
     i64 (*size)(Object);
     char* (*bytes_of)(Object);
@@ -24,9 +23,7 @@ struct Python {
     Object (*from_unsigned)(u64);
     Object (*from_bool)(long);
     Object (*new_list)(i64);
-    int (*append)(Object list, Object);
     void (*hold)(Object);
-    void (*release)(Object);
     Object (*error)();
     void (*clear_error)();
     void* (*unlock)();
@@ -67,7 +64,7 @@ static const Python* python;
 static inline Object type_of(Object object) { return word_of(object, host->type_word); }
 
 static inline bool is_true(Object owned) {
-    python->release(owned);
+    host->release(owned);
     return owned == python->yes;
 }
 
@@ -101,7 +98,7 @@ static bool look_at(const Object* arguments, i64 count, Call& call) {
         call.key = absorb(call.key, u64(word_of(word_of(argument, host->impl_word), host->keys_word)));
         call.values[at].whole = view.data ? u64(view.data) + view.byte_offset : 0;
         call.device = view.device_id;
-        if (records && !loses_gradient) loses_gradient = is_true(python->attribute(argument, python->requires_grad));
+        if (records && !loses_gradient) loses_gradient = is_true(host->attribute(argument, python->requires_grad));
         if (python->error()) return false;
     }
     call.key = absorb(call.key, loses_gradient);
@@ -173,10 +170,10 @@ static bool mark_written(const Plan& plan, const Object* arguments, i64 count) {
     for (i64 at = 0; at < count; ++at) {
         if (plan.parameters[at].category != 'p' || arguments[at] == host->none) continue;
         if (!written && !(written = python->new_list(0))) return false;
-        if (python->append(written, arguments[at]) != 0) break;
+        if (host->append(written, arguments[at]) != 0) break;
     }
-    if (written && !python->error()) python->release(python->call(python->increment_versions, &written, 1, nullptr));
-    python->release(written);
+    if (written && !python->error()) host->release(python->call(python->increment_versions, &written, 1, nullptr));
+    host->release(written);
     return !python->error();
 }
 
@@ -232,11 +229,11 @@ extern "C" Object call_kernel(Object self, const Object* arguments, i64 count, O
     if (look_at(arguments, count, call)) {
         const Object key = python->from_unsigned(call.key);
         const Object plan = key ? host->dict_item(python->tuple_item(self, 0), key) : nullptr;
-        python->release(key);
+        host->release(key);
         if (plan) {
             python->hold(plan);  // another thread may replace it while the kernel runs
             const Object result = follow(*reinterpret_cast<const Plan*>(python->bytes_of(plan)), call, arguments, count, keywords);
-            python->release(plan);
+            host->release(plan);
             if (result) return result;
         }
     }

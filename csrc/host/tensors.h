@@ -17,6 +17,10 @@ struct DLTensor {
 struct Host {
     void* (*list_item)(void* list, i64 index);
     void* (*dict_item)(void* dict, void* key);
+    int (*dict_next)(void* dict, i64* place, void** key, void** value);
+    void* (*attribute)(void* object, void* name);
+    int (*append)(void* list, void* item);
+    void (*release)(void* object);
     int (*view_tensor)(void* object, DLTensor* view);
     void* none;
     void* tensor_type;

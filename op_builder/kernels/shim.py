@@ -18,10 +18,10 @@ from .prototypes import Prototype
 _METH_FASTCALL_WITH_KEYWORDS = 0x82
 _PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter, type(None), int, float, bool})
 _PYTHON_FUNCTIONS = """
-    PyObject_Vectorcall PyObject_GetAttr PyTuple_GetItem PyObject_Size PyBytes_AsString PyUnicode_CompareWithASCIIString
+    PyObject_Vectorcall PyTuple_GetItem PyObject_Size PyBytes_AsString PyUnicode_CompareWithASCIIString
     PyFloat_AsDouble PyLong_AsLongLong PyLong_AsUnsignedLongLong
     PyFloat_FromDouble PyLong_FromLongLong PyLong_FromUnsignedLongLong PyBool_FromLong
-    PyList_New PyList_Append Py_IncRef Py_DecRef PyErr_Occurred PyErr_Clear PyEval_SaveThread PyEval_RestoreThread
+    PyList_New Py_IncRef PyErr_Occurred PyErr_Clear PyEval_SaveThread PyEval_RestoreThread
 """
 _PYTHON_OBJECTS = (True, int, tuple, list, "requires_grad", torch.is_grad_enabled, torch_private.increment_versions)
 

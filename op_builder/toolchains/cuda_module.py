@@ -4,7 +4,7 @@ import ctypes
 import functools
 import numbers
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,8 +48,8 @@ class CudaContext:
             raise
         self.driver = driver
         torch.cuda.init()
-        self.device = self._call(driver.cuDeviceGet, device.index)
-        self._context = self._call(driver.cuDevicePrimaryCtxRetain, self.device)
+        self.device = _call(driver.cuDeviceGet, [device.index])
+        self._context = _call(driver.cuDevicePrimaryCtxRetain, [self.device])
         self._context_handle = int(self._context)
 
     @functools.cached_property
@@ -57,29 +57,32 @@ class CudaContext:
         """Of cuLaunchKernel, of cuCtxGetCurrent and of this context, for a caller in C."""
 
         def find(name: bytes) -> int:
-            return int(self._call(self.driver.cuGetProcAddress, name, _OLDEST_INTERFACE, 0))
+            return int(_call(self.driver.cuGetProcAddress, [name, _OLDEST_INTERFACE, 0]))
 
         return find(b"cuLaunchKernel"), find(b"cuCtxGetCurrent"), self._context_handle
 
-    def call(self, function: Any, *arguments: Any, done: Callable[[], object] = int) -> Any:
+    def call(self, function: Any, *arguments: Any) -> Any:
         """Returns the function's first result."""
+        return self.call_with(function, arguments)
+
+    def call_with(self, function: Any, arguments: Sequence[Any], done: Callable[[], object] = int) -> Any:
         # A new thread has no context, and the current one may be another GPU's.
         driver = self.driver
         if int(driver.cuCtxGetCurrent()[1]) == self._context_handle:
-            return self._call(function, *arguments, done=done)
-        self._call(driver.cuCtxPushCurrent, self._context)
+            return _call(function, arguments, done)
+        _call(driver.cuCtxPushCurrent, [self._context])
         try:
-            return self._call(function, *arguments, done=done)
+            return _call(function, arguments, done)
         finally:
             driver.cuCtxPopCurrent()
 
-    @staticmethod
-    def _call(function: Any, *arguments: Any, done: Callable[[], object] = int) -> Any:
-        calls: list[Any] = [functools.partial(function, *arguments), done]
-        result: Any = list(map(operator.call, calls))[0]  # noqa: RUF015 (both must run)
-        if result[0]:
-            raise DriverError(f"{function.__name__} failed with {result[0].name}")
-        return result[min(1, len(result) - 1)]
+
+def _call(function: Any, arguments: Sequence[Any], done: Callable[[], object] = int) -> Any:
+    result: Any
+    result, _ = map(operator.call, (functools.partial(function, *arguments), done))  # no Python runs between the two
+    if result[0]:
+        raise DriverError(f"{function.__name__} failed with {result[0].name}")
+    return result[1] if len(result) > 1 else None
 
 
 class CudaModule:
@@ -140,5 +143,6 @@ class CudaModule:
 
         `done` is a function written in C. It is called right after the launch, and no interrupt can come between.
         """
-        sizes = (*grid, *block, shared, current_cuda_stream(self._index), ctypes.addressof(arguments), 0)
-        self._call(self._driver.cuLaunchKernel, self.function(name), *sizes, done=done)
+        function, stream = self._functions.get(name) or self.function(name), current_cuda_stream(self._index)
+        everything = (function, *grid, *block, shared, stream, ctypes.addressof(arguments), 0)
+        self.context.call_with(self._driver.cuLaunchKernel, everything, done)

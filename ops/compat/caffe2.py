@@ -1,6 +1,5 @@
 """Caffe2's Adam operators. opforge.ops.caffe2 documents them."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from .. import hyperparameters
 from ..runtime.bucket import Request
 from ..runtime.operands import check_tensor, make_operands
 from ..runtime.plan import Planner
-from ..runtime.rows import check_range, table_of
+from ..runtime.rows import start_range_check, table_of
 from .functions import Functions, precision_of
 
 
@@ -64,7 +63,7 @@ class Caffe2Functions(Functions):
         planner = self._planner_for([param]) if rows is None else Planner(self._library)
         request = Request([param], [grad], [state], [(program, variant)], [1], lambda *_: operands)
         if rows is not None and ids is not None and (check_indices or param.is_cpu):
-            request.last_checks.append(partial(check_range, ids, rows, "param"))
+            request.last_checks.append(start_range_check(ids, rows, "param"))
         self._run(request, planner, settings, step)
         if output_grad is not None and rows is not None and not output_grad.is_contiguous():
             output_grad.detach().copy_(state["output"].view(shape))

@@ -46,7 +46,7 @@ class Request:
     batches: Sequence[Any] = ()
     """Of the staged launches, once they are configured."""
     reader: Reader = IN_PYTHON
-    """The compiled one, if a bucket has used that."""
+    """That of the plan which has checked it."""
     _checked: dict[int, Operands] = field(default_factory=dict)
 
     def operands(self, position: int, known: Member | None = None) -> Operands:
@@ -68,7 +68,7 @@ def make_entry(operands: Operands, native: Native | None) -> Entry:
 
 
 def _keeps_table(native: Native | None) -> bool:
-    return native is not None and issubclass(native.driver.LAUNCH, TableLaunch)
+    return native is not None and native.driver.LAUNCH.has_table
 
 
 def _reader_for(native: Native | None) -> Reader:
@@ -92,13 +92,13 @@ class Bucket:
                 self._ratios = torch.ones(len(entries), dtype=dtype, device=kind.device)
         self._table: TableLaunch | StagedTables | None = None
         self._keys = list(kind.keys)
-        self._reader = _reader_for(entries[0].native)
+        self.reader = _reader_for(entries[0].native)
         self._grad_layouts = array("q", (entry.grad_layout for entry in entries))
         params, states, grads = self._tensors(request, self.positions)
         self._placements = None
         if any(map(sharding.is_dtensor, params)):
             self._placements = list(map(sharding.placement_of, flatten(params, states, self._keys)))
-        self._description, self._seal = self._reader.describe(*self._local(params, states)), 0
+        self._description, self._seal = self.reader.describe(*self._local(params, states)), 0
         if _keeps_table(native) and not kind.transient:
             with torch.inference_mode(False):
                 table = self._new_launch(self._operands(params, states, grads), StagedTables)
@@ -112,7 +112,7 @@ class Bucket:
         if addresses is None:
             return None
         if self._table is not None:
-            self._table.grad_addresses, request.reader = addresses, self._reader
+            self._table.grad_addresses = addresses
             return [self._table] if any(addresses) else []
         return [] if self.kind.transient else self._for_one_step(self._operands(*tensors))
 
@@ -178,14 +178,14 @@ class Bucket:
                 ):
                     return None
                 grads = list(map(sharding.local, grads))
-            seal = self._reader.confirm(*self._local(params, states), description, self._seal if only is None else 0)
+            seal = self.reader.confirm(*self._local(params, states), description, self._seal if only is None else 0)
             if not seal:
                 return None
             if only is None:
                 self._seal = seal
             if self.kind.transient:
                 return array("Q")
-            addresses, layouts = self._reader.describe(grads, [], [])
+            addresses, layouts = self.reader.describe(grads, [], [])
         except UNDESCRIBABLE:
             return None
         if layouts != grad_layouts and any(map(_is_another, layouts, grad_layouts)):

@@ -3,9 +3,10 @@
 import ctypes
 import functools
 from array import array
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from itertools import compress, repeat
-from operator import attrgetter, is_not, itemgetter
+from operator import attrgetter, is_, is_not, itemgetter
 from typing import Any
 
 import torch
@@ -67,7 +68,7 @@ def _with_gaps(tensors: list[Any], values: Iterator[int]) -> list[int]:
 
 
 class Reader:
-    """Each method takes what `flatten` does."""
+    """`describe` and `confirm` take what `flatten` does."""
 
     def describe(self, tensors: list[Any], states: list[Any], names: list[str]) -> Description:
         everything = flatten(tensors, states, names)
@@ -84,6 +85,12 @@ class Reader:
         """0 unless `known` describes them. Any other result may be the next call's `seal`, which makes that quicker."""
         return _NO_SEAL * (self.describe(tensors, states, names) == known)
 
+    def grads_and_states(self, params: list[Tensor], state: Mapping[Tensor, Any]) -> tuple[list[Any], list[Any]]:
+        """Each parameter's, or None."""
+        # A tensor's hash is Python code, so look-ups are avoided where the state is in the parameters' order.
+        in_order = len(state) == len(params) and all(map(is_, state, params))
+        return [param.grad for param in params], list(state.values() if in_order else map(state.get, params))
+
     def count_changes(self, params: list[Tensor], grads: list[Any]) -> None:
         """Tells autograd that the parameters that have gradients, all of which have been described, will change."""
         torch.autograd.graph.increment_version(list(compress(params, map(is_not, grads, repeat(None)))))
@@ -91,29 +98,41 @@ class Reader:
 
 class _CompiledReader(Reader):
     def __init__(self, host: Any) -> None:
-        self._host, library = host, tensor_reader_unit().load(lambda binary: open_library(binary, ctypes.PyDLL))
-        self._describe, self._seal, self._count_changes = library.describe, library.seal, library.count_changes
-        pointer, listed, count = ctypes.c_void_p, ctypes.py_object, ctypes.c_int64
-        self._seal.argtypes, self._seal.restype = (pointer, listed, listed, listed, count, count), ctypes.c_uint64
-        self._describe.argtypes = (*self._seal.argtypes, pointer, pointer, pointer)
-        self._count_changes.argtypes = (pointer, listed, listed, count)
+        library = tensor_reader_unit().load(lambda binary: open_library(binary, ctypes.PyDLL))
+
+        def bound(name: str, objects: int, pointers: int = 0, result: Any = None) -> Callable[..., Any]:
+            types = (ctypes.c_void_p, *[ctypes.py_object] * objects, *[ctypes.c_void_p] * pointers)
+            return functools.partial(ctypes.PYFUNCTYPE(result, *types)((name, library)), host)
+
+        self._describe, self._seal = bound("describe", 3, 3, ctypes.c_int), bound("seal", 3, 0, ctypes.c_uint64)
+        self._find_grads, self._find_in_order = bound("find_grads", 3), bound("find_in_order", 3)
+        self._count_changes = bound("count_changes", 2)
 
     def describe(self, tensors: list[Any], states: list[Any], names: list[str], seal: Any = None) -> Description:
         total = len(tensors) * (1 + len(names))
         addresses, layouts = array("Q", (0,)) * total, array("q", (0,)) * total
-        results = addresses.buffer_info()[0], layouts.buffer_info()[0], seal
-        if self._describe(self._host, tensors, states, names, len(tensors), len(names), *results):
+        if self._describe(tensors, states, names, addresses.buffer_info()[0], layouts.buffer_info()[0], seal):
             raise TypeError("expected tensors")
         return addresses, layouts
 
     def confirm(self, tensors: list[Any], states: list[Any], names: list[str], known: Description, seal: int) -> int:
-        if seal & 1 and self._seal(self._host, tensors, states, names, len(tensors), len(names)) == seal:
+        if seal & 1 and self._seal(tensors, states, names) == seal:
             return seal
         new = ctypes.c_uint64(_NO_SEAL)
         return new.value if self.describe(tensors, states, names, ctypes.byref(new)) == known else 0
 
+    def grads_and_states(self, params: list[Tensor], state: Mapping[Tensor, Any]) -> tuple[list[Any], list[Any]]:
+        grads: list[Any] = []
+        states: list[Any] = []
+        self._find_grads(params, "grad", grads)
+        if type(state) in (dict, defaultdict):  # another class may find its entries in its own way
+            self._find_in_order(state, params, states)
+        if len(states) < len(params):
+            states += map(state.get, params[len(states) :])
+        return grads, states
+
     def count_changes(self, params: list[Tensor], grads: list[Any]) -> None:
-        self._count_changes(self._host, params, grads, len(params))
+        self._count_changes(params, grads)
 
 
 IN_PYTHON = Reader()

@@ -9,25 +9,19 @@ from torch import Tensor
 
 from . import norms, sharding
 from .capture import is_capturing, require_warm_up
-from .drivers.base import CLIP_EPS, Launch
-from .drivers.table import TableLaunch
+from .drivers.base import Launch
 from .settings import to_wide, wide_dtype
 
 _WATCHED_STEPS = 100  # GradScaler skips about 20 in a row while it looks for its first scale
 
 
 class GradientGuard:
-    """Its records are updated in place, so that a replayed CUDA graph updates them too.
-
-    They are written whole: MPS has had silent faults in writes to a view at an offset.
-    """
-
     _watch: "_SkipWatch | None" = None
     _running: Tensor | float = 0.0
 
     def __init__(self) -> None:
         self._records: dict[torch.device, Tensor] = {}
-        """The last norm, and the count of skipped steps."""
+        """See norms.note_step."""
         self._latest: Tensor | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -63,7 +57,6 @@ class GradientGuard:
         if not max_norm and grad_scale is None and found_inf is None:
             return {}
 
-        devices = {launch.device for launch in launches}
         scaling, unscaling = None, {}
         if grad_scale is not None or found_inf is not None:
             zero = record.new_zeros(())
@@ -72,12 +65,12 @@ class GradientGuard:
             scaling = torch.stack([factor, skip])
             if not max_norm:
                 self._count(record, None, skip)
-                return _on_each(devices, scaling)
-            unscaling = _on_each(devices, torch.stack([factor, zero]))
-        norm = norms.norm_from(_total_measure(launches, grads, unscaling, home))
+                return _on_each(launches, scaling)
+            unscaling = _on_each(launches, torch.stack([factor, zero]))
+        measures = _measures(launches, grads, unscaling, home)
         self._latest = record
         self._watch_skips(record)
-        return _on_each(devices, launches[0].clip(norm, max_norm, scaling, record))
+        return _on_each(launches, launches[0].clip(measures, max_norm, scaling, record))
 
     def _record_on(self, home: torch.device) -> Tensor:
         if home not in self._records:
@@ -90,8 +83,7 @@ class GradientGuard:
         if norm is not None:
             self._latest = record
         self._watch_skips(record)
-        last_norm, skipped = record.unbind()
-        torch.stack([last_norm.clone() if norm is None else norm, skipped + skip], out=record)
+        norms.note_step(record, norm, skip)
 
     def _watch_skips(self, record: Tensor) -> None:
         if not is_capturing():
@@ -119,17 +111,17 @@ class RunningClip:
             return {}
         home = self._norms[0].device if self._norms else launches[0].device
         if any(launch.kind.shard_groups for launch in launches):
-            measures = torch.stack([_total_measure(own, grads, {}, home) for own, grads in parts if own])
+            measures = torch.stack([norms.join(_measures(own, grads, {}, home)) for own, grads in parts if own])
         else:
             measures = torch.cat([norms.moved(launch.grad_measures(None), home) for launch in launches])
         norm = norms.norm_from(norms.join(measures))
         usable = norm.nan_to_num(0.0, 0.0)
         so_far = usable if self._so_far is None else torch.hypot(self._so_far, usable)
-        factor = (self._limit / (torch.maximum(so_far, self._remembered(home)) + CLIP_EPS)).clamp_(max=1)
+        factor = norms.clip_factor(torch.maximum(so_far, self._remembered(home)), self._limit)
         self._norms.append(norm)
         self._so_far = so_far
         control = torch.stack([factor, (norm != usable).to(norm.dtype)])
-        return _on_each({launch.device for launch in launches}, control)
+        return _on_each(launches, control)
 
     @torch.no_grad()
     def finish(self) -> None:
@@ -175,9 +167,12 @@ class _SkipWatch:
         self._steps += 1
 
 
-def _on_each(devices: set[torch.device], control: Tensor) -> dict[torch.device, Tensor]:
-    home = control.device
-    return {device: control if device == home else to_wide(control, device) for device in devices}
+def _on_each(launches: Sequence[Launch], control: Tensor) -> dict[torch.device, Tensor]:
+    copies = {control.device: control}
+    for launch in launches:
+        if launch.device not in copies:
+            copies[launch.device] = to_wide(control, launch.device)
+    return copies
 
 
 def _scalar_on(device: torch.device, value: Any) -> Tensor:
@@ -186,14 +181,14 @@ def _scalar_on(device: torch.device, value: Any) -> Tensor:
     return torch.full((), value, dtype=wide_dtype(device), device=device)
 
 
-def _total_measure(
+def _measures(
     launches: Sequence[Launch], grads: Sequence[Any], controls: dict[torch.device, Tensor], home: torch.device
 ) -> Tensor:
-    """Tensors are added by position, so the last bit does not depend on how the plan has sorted them."""
+    """For `norms.join`. Tensors stand by position, so the last bit does not depend on how the plan has sorted them."""
     only = launches[0]
-    is_one_table = isinstance(only, TableLaunch) and len(only.positions) == len(grads)
+    is_one_table = only.has_table and len(only.positions) == len(grads)
     if is_one_table and only.device == home and not only.kind.shard_groups:  # the usual case, and a short cut
-        return norms.join(only.grad_measures(controls.get(home)))
+        return only.grad_measures(controls.get(home))
     by_groups: dict[tuple[Any, ...], list[Launch]] = {}
     for launch in launches:
         by_groups.setdefault(launch.kind.shard_groups, []).append(launch)
@@ -208,6 +203,8 @@ def _total_measure(
             by_position = torch.zeros(len(grads), 2, dtype=wide_dtype(home), device=home)[:, 0]
             for launch, part in zip(own, parts, strict=True):
                 by_position.index_copy_(0, launch.position_tensor.to(home), part)
+        if len(by_groups) == 1 and not groups:
+            return by_position
         totals.append((first, groups, norms.join(by_position)))
     totals.sort(key=lambda total: total[0])
     sharding.sum_across_shards([total for total in totals if total[1]])

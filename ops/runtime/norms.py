@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .settings import to_wide, wide_dtype
 
+CLIP_EPS = 1e-6  # clip_grad_norm_'s
 _FLOAT32 = torch.finfo(torch.float32)
 
 
@@ -21,12 +22,28 @@ def measure(values: Tensor, wide: torch.dtype) -> Tensor:
 
 
 def join(measures: Tensor) -> Tensor:
-    """The measure of a whole, from those of its parts."""
+    """The measure of a whole, from those of its parts, or from itself if it has no dimensions."""
+    if not measures.dim():
+        return measures
     return measures.sum() if measures.dtype == torch.float64 else measure(measures, measures.dtype)
 
 
 def norm_from(measures: Tensor) -> Tensor:
     return measures.sqrt() if measures.dtype == torch.float64 else measures
+
+
+def clip_factor(norm: Tensor, limit: float) -> Tensor:
+    return (limit / (norm + CLIP_EPS)).clamp_(max=1)
+
+
+def note_step(record: Tensor, norm: Tensor | None, skip: Tensor) -> None:
+    """A record holds the last norm and the count of skipped steps.
+
+    It is updated in place, so that a replayed CUDA graph updates it too, and written whole: MPS has had silent faults
+    in writes to a view at an offset.
+    """
+    last_norm, skipped = record.unbind()
+    torch.stack([last_norm.clone() if norm is None else norm, skipped + skip], out=record)
 
 
 def moved(measures: Tensor, device: torch.device) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from .bucket import Bucket, Entry, Request, make_entry
 from .capture import is_capturing
+from .describe import IN_PYTHON, Reader
 from .drivers.base import Launch
 from .library import Library
 from .operands import sharing_memory
@@ -23,6 +24,8 @@ class Plan(NamedTuple):
     """The members that have their gradients checked in full at every step, in order."""
     unplanned: Sequence[int] = ()
     """The positions that have had no gradient yet."""
+    reader: Reader = IN_PYTHON
+    """The compiled one, if a bucket uses that."""
 
 
 class Planner:
@@ -31,6 +34,10 @@ class Planner:
         self.lock = threading.RLock()
         """Held from `launches` until they have run, since they share their tables with every other step."""
         self._plan = Plan()
+
+    @property
+    def reader(self) -> Reader:
+        return self._plan.reader
 
     def launches(self, request: Request) -> list[Launch]:
         if is_capturing():
@@ -54,6 +61,7 @@ class Planner:
         # Transient members come last and in order, as in `_revise`: checking one may be a collective.
         if None in by_bucket or not all(self._holds(entry, request) for entry in plan.transients):
             return None
+        request.reader = plan.reader
         launches: list[Launch] = []
         for bucket, own in zip(plan.buckets, by_bucket, strict=True):
             launches += bucket.transient_launches(request) if bucket.kind.transient else own or ()
@@ -84,12 +92,14 @@ class Planner:
         self.library.require(operands.member.kind[:3] for operands in fresh)
         entries |= {each.member.position: make_entry(each, self.library.native_for(each)) for each in fresh}
         ordered = [entries[position] for position in sorted(entries)]
+        buckets = _buckets_of(ordered, plan.buckets, request)
         return Plan(
             request.layouts,
             request.sizes,
-            _buckets_of(ordered, plan.buckets, request),
+            buckets,
             [entry for entry in ordered if entry.member.kind.transient],
             [position for position in range(len(request.params)) if position not in entries],
+            next((bucket.reader for bucket in buckets if bucket.reader is not IN_PYTHON), IN_PYTHON),
         )
 
     def _for_capture(self, request: Request) -> Plan:

@@ -13,10 +13,9 @@ from .... import torch_private
 from ....op_builder import BuildError, OptimizerBuilder
 from ....rules.formats import Variant
 from ....rules.program import Program
+from .. import norms
 from ..operands import Operands
 from ..settings import Settings
-
-CLIP_EPS = 1e-6  # clip_grad_norm_'s
 
 Done = Callable[[], object]
 Task = Callable[[Done], None]
@@ -52,6 +51,7 @@ class Launch(ABC):
 
     backend: ClassVar[str]
     is_staged: ClassVar[bool] = False
+    has_table: ClassVar[bool] = False
 
     def __init__(self, library: Any, operands: Sequence[Operands], ratios: Tensor | None) -> None:
         self.library = library
@@ -81,15 +81,16 @@ class Launch(ABC):
         Pass 0 counts the step. An index past the last pass gives the update of a step that another launch has counted.
         """
 
-    def clip(self, norm: Tensor, limit: float, scaling: Tensor | None, record: Tensor) -> Tensor:
-        """The control of a step with this gradient norm, given that of any loss scaling.
+    def clip(self, measures: Tensor, limit: float, scaling: Tensor | None, record: Tensor) -> Tensor:
+        """The control of a step whose gradients' measures these are, given that of any loss scaling.
 
-        It writes the norm into `record`, and there counts the step if it is skipped.
+        It notes the step in `record`.
         """
-        factor, skip = (limit / (norm + CLIP_EPS)).clamp_(max=1), norm - norm != 0  # NaN unless the norm is finite
+        norm = norms.norm_from(norms.join(measures))
+        factor, skip = norms.clip_factor(norm, limit), norm - norm != 0  # NaN unless the norm is finite
         if scaling is not None:
             factor, skip = scaling[0] * factor, skip | (scaling[1] != 0)
-        torch.stack([norm, record[1] + skip], out=record)
+        norms.note_step(record, norm, skip)
         return torch.stack([factor, skip.to(norm.dtype)])
 
     @functools.cached_property

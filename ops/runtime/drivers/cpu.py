@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .... import torch_private
 from ....op_builder.codegen import CHUNK_ELEMENTS
 from ....op_builder.toolchains.base import Toolchain
 from ....op_builder.toolchains.host import HostToolchain, open_library
 from ....system import HERE
+from .. import norms
 from .base import Done, at_once
 from .compiled import CompiledDriver
 from .table import TableLaunch
@@ -46,6 +48,10 @@ class CpuLaunch(TableLaunch):
 
     def positions_per_chunk(self, width: int, band_rows: int) -> int:
         return max(1, min(_MOST_POSITIONS_PER_CHUNK, CHUNK_ELEMENTS["cpu"] // (width * band_rows)))
+
+    def clip(self, measures: Tensor, limit: float, scaling: Tensor | None, record: Tensor) -> Tensor:
+        # The last bit of torch's root depends on its math library, and results keep it.
+        return super().clip(norms.norm_from(norms.join(measures)), limit, scaling, record)
 
     def write(self, address: int, data: bytes) -> None:
         ctypes.memmove(address, data, len(data))

@@ -40,6 +40,7 @@ class CudaLaunch(TableLaunch):
             "clip": 1,
             "reduce": self.tensor_count,
             self.kernels["prepare"]: -(-self.tensor_count // THREADS),
+            self.kernels.get("tiles"): -(-self.chunk_count * _WARP // THREADS),
         }
         self._encoder = self.kernels["update"] if self.variant.blocked and not self.variant.rows else None
 
@@ -65,15 +66,12 @@ class CudaLaunch(TableLaunch):
             part = data[start : start + capacity]
             words = len(part) // 8
             parcel = struct.pack("=Qq", address + start, words) + part.ljust(capacity, b"\0")
-            self._launch(kernel, -(-words // THREADS), parcel)
+            self.run(kernel, parcel, blocks=-(-words // THREADS))
 
-    def run(self, kernel: str, job: bytes, done: Done = int) -> None:
-        self._launch(kernel, self._blocks.get(kernel, self.chunk_count), job, done)
-
-    def _launch(self, kernel: str, blocks: int, argument: bytes, done: Done = int) -> None:
-        if blocks:
+    def run(self, kernel: str, job: bytes, done: Done = int, blocks: int = 0) -> None:
+        if blocks := blocks or self._blocks.get(kernel, self.chunk_count):
             threads = _THREADS_FOR_BLOCKS if kernel == self._encoder else THREADS
-            self.library.launch(kernel, (blocks, 1, 1), (threads, 1, 1), _OneArgument(argument), 0, done)
+            self.library.launch(kernel, (blocks, 1, 1), (threads, 1, 1), _OneArgument(job), 0, done)
         else:
             done()
 

@@ -54,8 +54,8 @@ class StagedLaunch(Launch):
     def grad_measures(self, control: Tensor | None) -> Tensor:
         return self.first.grad_measures(control)
 
-    def clip(self, norm: Tensor, limit: float, scaling: Tensor | None, record: Tensor) -> Tensor:
-        return self.first.clip(norm, limit, scaling, record)
+    def clip(self, measures: Tensor, limit: float, scaling: Tensor | None, record: Tensor) -> Tensor:
+        return self.first.clip(measures, limit, scaling, record)
 
     def tasks(self, index: int, control: Tensor | None) -> list[Task]:
         """Those of the second stage, whatever `index` is."""

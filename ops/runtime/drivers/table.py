@@ -4,7 +4,7 @@ import struct
 from abc import abstractmethod
 from array import array
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -15,15 +15,17 @@ from ....op_builder.codegen import CHUNK_ELEMENTS, kernel_name, kernels_of
 from ....op_builder.tensor_reader import NO_MEMORY
 from ....rules.formats import Variant
 from ....rules.program import Program
+from ..norms import CLIP_EPS
 from ..operands import Operands
 from ..rows import row_scratch, row_shape
 from ..settings import Settings, rate_for
-from .base import CLIP_EPS, Done, Launch, Task
+from .base import Done, Launch, Task
 
 _ROWS = struct.Struct("=4Q9qQ")
 _RATE = struct.Struct("=dQq")
 _JOB_TAIL = struct.Struct("=Q2q")
-_CLIPPING = struct.Struct("=4Q2d")
+_CLIPPING = struct.Struct("=Q2q3Q2d")
+_CONTROL_BYTES = 16
 _GRAD_NORM_PASS = -1
 
 
@@ -37,6 +39,8 @@ class _Packed(NamedTuple):
 
 class TableLaunch(Launch):
     """Holds the addresses of dense tensors but not the tensors, so a bucket can use it again at later steps."""
+
+    has_table = True
 
     def __init__(self, library: Any, operands: Sequence[Operands], ratios: Tensor | None) -> None:
         super().__init__(library, operands, ratios)
@@ -64,18 +68,18 @@ class TableLaunch(Launch):
         written = [*map(len, self._constant), 8 * count, _RATE.size * len(self._groups)]
         written.append(8 * (1 + max(1, program.number_count)) * len(self._groups))
         computed = [
+            _CONTROL_BYTES,
             4 * self.chunk_count,
             (32 + (program.coefficient_count + 4) // 4 * 4 * self._math_dtype.itemsize) * count,
             8 * program.sum_width * self.chunk_count,
             8 * program.sum_width * count * (1 + len(program.measures)),
         ]
         *self._offsets, end = accumulate(written, initial=0)
-        *starts, total = accumulate((-(-size // 16) * 16 for size in computed), initial=-(-end // 16) * 16)
+        control, *starts, total = accumulate((-(-size // 16) * 16 for size in computed), initial=-(-end // 16) * 16)
         self.memory = torch.empty(total // 8, dtype=torch.float64, device=self.device)
-        self._sums_start = starts[-1] // 8
+        self._control_start, self._sums_start = control // 8, starts[-1] // 8
         if program.measures:
             self.sums = self._sums_of_passes()[1:].unbind()
-        self._grad_measures: Tensor | None = None
         self._base = self.memory.data_ptr()
         addresses = [self._base + offset for offset in (*self._offsets, *starts)]
         self._job_head = struct.pack("=10Q2q", *addresses, _address(ratios), count, self.chunk_count)
@@ -116,13 +120,13 @@ class TableLaunch(Launch):
         job = self._job(_GRAD_NORM_PASS, control)
         self.run(self.kernels["grad_norm"], job)
         self.run("reduce", job)
-        if self._grad_measures is None:
-            self._grad_measures = self._sums_of_passes()[0, :, 0]
         return self._grad_measures
 
-    def clip(self, norm: Tensor, limit: float, scaling: Tensor | None, record: Tensor) -> Tensor:
-        control = torch.empty_like(record)
-        self.run("clip", _CLIPPING.pack(*map(_address, (norm, scaling, record, control)), limit, CLIP_EPS))
+    def clip(self, measures: Tensor, limit: float, scaling: Tensor | None, record: Tensor) -> Tensor:
+        """Its result lies in the table, and so lasts until this launch clips again."""
+        control, (stride,) = self._control, measures.stride() or (0,)
+        places = _address(scaling), record.data_ptr(), control.data_ptr()
+        self.run("clip", _CLIPPING.pack(measures.data_ptr(), measures.numel(), stride, *places, limit, CLIP_EPS))
         return control
 
     def tasks(self, index: int, control: Tensor | None) -> list[Task]:
@@ -134,6 +138,14 @@ class TableLaunch(Launch):
         words = array("Q", self._constant[0])
         words[:: len(words) // self.tensor_count] = addresses
         self._constant = (words.tobytes(), self._constant[1])
+
+    @cached_property
+    def _grad_measures(self) -> Tensor:
+        return self._sums_of_passes()[0, :, 0]
+
+    @cached_property
+    def _control(self) -> Tensor:
+        return self.memory.narrow(0, self._control_start, _CONTROL_BYTES // 8)
 
     def _sums_of_passes(self) -> Tensor:
         return self.memory[self._sums_start :].view(-1, self.tensor_count, self.program.sum_width)
