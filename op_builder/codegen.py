@@ -85,8 +85,8 @@ def _shared_text(program: Program, backend: str) -> str:
 
 
 def _halves(program: Program) -> list[str]:
-    declarations = inline_includes(CSRC / "cpu/halves.h")
-    return [f"enum {{ HANDED_COUNT = {program.handed_count} }};", declarations, program.halves_text]
+    text, handed_count = program.halves()
+    return [f"enum {{ HANDED_COUNT = {handed_count} }};", inline_includes(CSRC / "cpu/halves.h"), text]
 
 
 def _counts(program: Program) -> str:

@@ -6,6 +6,7 @@ Modules that must import without torch import this one inside their functions.
 import contextlib
 import ctypes
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ disable_dynamo = _disable_dynamo
 """Unlike torch.compiler.disable, it does not import the compiler until the function is called."""
 
 copy_each: Callable[[Sequence[Tensor], Sequence[Tensor]], object] = torch._foreach_copy_  # type: ignore[assignment]
-add_to_each: Callable[[Sequence[Tensor], Sequence[int]], object] = torch._foreach_add_  # type: ignore[assignment]
+add_to_each: Callable[..., object] = torch._foreach_add_
 
 increment_versions: Callable[[Sequence[Tensor]], None] = torch._C._increment_version
 """What torch.autograd.graph.increment_version calls."""
@@ -267,3 +268,18 @@ def tensor_places() -> TensorPlaces | None:
             return places if places and places == places_in(second) else None
     except StopIteration:
         return None
+
+
+impl_address: Callable[[Tensor], int] = vars(torch._C.TensorBase)["_cdata"].__get__
+"""Raises TypeError for what is no tensor."""
+
+
+def most_dims_in_record(places: TensorPlaces) -> int:
+    """Up to how many dimensions a tensor has its sizes and strides between `storage_word` and `keys_word`."""
+
+    def holds(dims: int) -> bool:
+        probe = torch.empty_strided([*range(101, 101 + dims)], [*range(211, 211 + dims)], device="meta")
+        words = (ctypes.c_uint64 * places.keys_word).from_address(probe._cdata)[places.storage_word :]
+        return {*probe.shape, *probe.stride()} <= set(words)
+
+    return next(dims for dims in itertools.count() if not holds(dims + 1))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..rules import blocks
 from ..rules.blocks import BLOCK, Coded
-from .runtime.drivers.foreach.batches import cut_at_blocks
+from .runtime.drivers.foreach.cutting import cut_at_blocks
 from .runtime.operands import memory_order
 
 PIECE = 1 << 20

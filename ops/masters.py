@@ -16,7 +16,7 @@ from ..rules.formats import LOW_KEY, Mastered, Plain, Split, Stochastic
 from ..rules.noise import key_of
 from .encoding import PIECE
 from .runtime.drivers.base import Done, Task, at_once
-from .runtime.drivers.foreach.batches import cut
+from .runtime.drivers.foreach.cutting import cut
 from .runtime.operands import FORMAT_OF
 
 NEAREST = -1

@@ -96,6 +96,8 @@ class AdamWScheduleFree(FusedOptimizer):
             if self._backward_stepper is not None:
                 self._backward_stepper.require_closed_step(action)
             tasks = deque(task for group in groups for task in self._moves(group, train_mode))
+            if not train_mode:  # so that train() undoes eval() even where two parameters share memory
+                tasks.reverse()
             marks = [partial(group.__setitem__, "train_mode", train_mode) for group in groups]
             tasks.append(lambda done: at_once(*marks, torch.clear_autocast_cache, done))
             run_whole(tasks)

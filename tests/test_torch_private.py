@@ -17,7 +17,16 @@ def test_foreach_operations():
     targets = [torch.zeros(2, dtype=torch.int32), torch.zeros(1, dtype=torch.int32)]
     torch_private.copy_each(targets, [torch.ones_like(each) for each in targets])
     torch_private.add_to_each(targets, [1, 2])
-    assert [each.tolist() for each in targets] == [[2, 2], [3]]
+    torch_private.add_to_each(targets, torch.tensor(1, dtype=torch.int32), alpha=1)
+    assert [each.tolist() for each in targets] == [[3, 3], [4]]
+
+
+def test_the_records_of_tensors():
+    assert torch_private.most_dims_in_record(torch_private.tensor_places()) == 5
+    tensor = torch.zeros(2)
+    assert torch_private.impl_address(tensor) != torch_private.impl_address(tensor.detach())
+    with pytest.raises(TypeError):
+        torch_private.impl_address(tensor.untyped_storage())
 
 
 def test_disabling_dynamo():

@@ -78,8 +78,9 @@ class CudaContext:
 
 
 def _call(function: Any, arguments: Sequence[Any], done: Callable[[], object] = int) -> Any:
+    calls: list[Any] = [functools.partial(function, *arguments), done]
     result: Any
-    result, _ = map(operator.call, (functools.partial(function, *arguments), done))  # no Python runs between the two
+    result, _ = map(operator.call, calls)  # no Python runs between the two
     if result[0]:
         raise DriverError(f"{function.__name__} failed with {result[0].name}")
     return result[1] if len(result) > 1 else None

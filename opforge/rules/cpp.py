@@ -63,9 +63,8 @@ def emit(program: "TracedProgram") -> str:
 def emit_halves(program: "TracedProgram", halves: "Halves") -> str:
     """The update once more, in two parts (csrc/cpu/halves.h)."""
     writer = _Writer(program, "Halfway", "is_on({})")
-    slots = [at for at in program.slots_per("element") if program.writes(at)]
     handed = {f"v.handed[{at}]": each for at, each in enumerate(halves.handed)}
-    early = [at for at in slots if at not in halves.late_slots]
+    early = halves.early_slots
     given = {program.new_slots[at]: f"v.state[{at}]" for at in early} | {each: to for to, each in handed.items()}
     first = writer.stage("UpToRoots", handed, early)
     second = writer.stage("AfterRoots", _results(program), halves.late_slots, given=given)

@@ -44,9 +44,6 @@ class Program:
     """How many values the host computes from a group's keywords."""
     coefficient_count: int
     """How many values a kernel computes once for each tensor."""
-    halves_text: str = ""
-    """The update in two parts, if it is worth cutting (csrc/cpu/halves.h)."""
-    handed_count: int = 0
     row_mean_count: int = 0
     new_row_means: tuple[int, ...] = ()
     """For each pass of a program with columns, the bits of the row means that it is the first to need."""
@@ -54,6 +51,10 @@ class Program:
     reads_formats: bool = False
     has_ratio: bool = False
     has_fallback: bool = True
+
+    def halves(self) -> tuple[str, int]:
+        """The update in two parts if it is worth cutting (csrc/cpu/halves.h), and how many values pass between them."""
+        return "", 0
 
     @property
     def rule_program(self) -> "Program":
@@ -117,6 +118,9 @@ class AveragingProgram(Program):
 
     def prelude(self) -> str:
         return self._program.prelude()
+
+    def halves(self) -> tuple[str, int]:
+        return self._program.halves()
 
     def trial_numbers(self) -> list[tuple[float, ...]]:
         return [(*numbers, trial_fraction(0)) for numbers in self._program.trial_numbers()]

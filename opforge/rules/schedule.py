@@ -33,6 +33,7 @@ class Sums(NamedTuple):
 class Halves(NamedTuple):
     """The update, cut after its first square roots."""
 
+    early_slots: list[int]
     late_slots: list[int]
     """Those whose new values follow from a root."""
     handed: list[Node]
@@ -77,8 +78,10 @@ class TracedProgram(Program):
         """By slot, the pass that stores it if that is before the update."""
         self._host_nodes = in_order(self.numbers)
         self.text = cpp.emit(self)
-        if halves := self._cut_after_roots():
-            self.handed_count, self.halves_text = len(halves.handed), cpp.emit_halves(self, halves)
+
+    def halves(self) -> tuple[str, int]:
+        cut = self._cut_after_roots()
+        return super().halves() if cut is None else (cpp.emit_halves(self, cut), len(cut.handed))
 
     def numbers_for(self, keywords: Mapping[str, Any]) -> tuple[float, ...]:
         return self._numbers(lambda path: float(functools.reduce(operator.getitem, path, keywords)))  # type: ignore[arg-type]
@@ -140,13 +143,14 @@ class TracedProgram(Program):
             return None
         slots = [at for at in self.slots_per("element") if self.writes(at)]
         late_slots = [at for at in slots if self.new_slots[at] in late]
-        finished = {self.new_slots[at] for at in slots} - late
+        early_slots = [at for at in slots if at not in late_slots]
+        finished = {self.new_slots[at] for at in early_slots}
         roots = (each for each in nodes if each.op == "sqrt" and each not in late)
         first = {*self.within_a_pass([*finished, *roots]), *(each for each in nodes if not each.inputs)}
         # A condition is no number, so the second half compares again.
         known = {each for each in first if each.level > TENSOR and each.op not in graph.CONDITIONS}
         needed = self.within_a_pass(self.update_results, known)
-        return Halves(late_slots, [each for each in needed if each in known and each not in finished])
+        return Halves(early_slots, late_slots, [each for each in needed if each in known and each not in finished])
 
     def _choose_early_stores(self) -> dict[int, int]:
         """A pass that computes a slot's new value may store it, if nothing later needs the old one.

@@ -7,6 +7,8 @@ reads every tensor's address and layout again, and compares them with what was c
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +16,8 @@ from torch import Tensor
 
 from ...rules.staged import StagedProgram
 from . import sharding
-from .describe import IN_PYTHON, UNDESCRIBABLE, Reader, flatten, reader
+from .columns import Columns
+from .describe import IN_PYTHON, UNDESCRIBABLE, Reader, Seal, flatten, reader
 from .drivers.base import Launch
 from .drivers.foreach.launch import FallbackLaunch
 from .drivers.staged import StagedLaunch, StagedTables
@@ -98,10 +101,11 @@ class Bucket:
         self._placements = None
         if any(map(sharding.is_dtensor, params)):
             self._placements = list(map(sharding.placement_of, flatten(params, states, self._keys)))
-        self._description, self._seal = self.reader.describe(*self._local(params, states)), 0
+        self._description = self.reader.describe(*self._local(params, states))
+        self._seal: Seal = 0
         if _keeps_table(native) and not kind.transient:
             with torch.inference_mode(False):
-                table = self._new_launch(self._operands(params, states, grads), StagedTables)
+                table = self._new_launch(self._columns(range(len(entries)), params, states, grads), StagedTables)
             assert isinstance(table, TableLaunch | StagedTables)
             self._table = table
 
@@ -114,7 +118,10 @@ class Bucket:
         if self._table is not None:
             self._table.grad_addresses = addresses
             return [self._table] if any(addresses) else []
-        return [] if self.kind.transient else self._for_one_step(self._operands(*tensors))
+        if not any(addresses):
+            return []
+        present = (list(compress(column, addresses)) for column in (range(len(addresses)), *tensors))
+        return [self._new_launch(self._columns(*present), StagedLaunch)]
 
     def transient_launches(self, request: Request) -> list[Launch]:
         """Once the planner has checked the members' gradients."""
@@ -123,13 +130,9 @@ class Bucket:
             if request.grads[position] is not None:
                 operands.append(request.operands(position))
                 operands[-1].index = index
-        return self._for_one_step(operands)
+        return [self._new_launch(Columns.of(operands), StagedLaunch)] if operands else []
 
-    def _for_one_step(self, operands: list[Operands]) -> list[Launch]:
-        present = [each for each in operands if each.grad is not None]
-        return [self._new_launch(present, StagedLaunch)] if present else []
-
-    def _new_launch(self, operands: list[Operands], staged: type[StagedLaunch]) -> Launch:
+    def _new_launch(self, operands: Columns, staged: type[StagedLaunch]) -> Launch:
         if isinstance(self.kind.program, StagedProgram):
             return staged(self._launch, self._library, operands)
         return self._launch(self._library, operands, self._ratios)
@@ -192,15 +195,13 @@ class Bucket:
             return None
         return addresses
 
-    def _operands(self, params: list[Any], states: list[Any], grads: list[Any]) -> list[Operands]:
-        keys = self._keys
+    def _columns(self, indices: Sequence[int], params: list[Any], states: list[Any], grads: list[Any]) -> Columns:
+        columns = [params, grads, *(list(map(itemgetter(key), states)) for key in self._keys)]
         if self._placements is not None:
-            params, grads = list(map(sharding.local, params)), list(map(sharding.local, grads))
-            states = [{key: sharding.local(state[key]) for key in keys} for state in states]
-        return [
-            Operands(entry.member, param, grad, {key: state[key] for key in keys}, None, index)
-            for index, (entry, param, state, grad) in enumerate(zip(self.entries, params, states, grads, strict=True))
-        ]
+            columns = [list(map(sharding.local, column)) for column in columns]
+        members = [self.entries[index].member for index in indices]
+        state = dict(zip(self._keys, columns[2:], strict=True))
+        return Columns(members, columns[0], columns[1], state, [None] * len(members), indices)
 
 
 def _is_another(layout: int, expected: int) -> bool:

@@ -16,15 +16,17 @@ from ...op_builder import BuildError
 from ...op_builder.tensor_reader import NO_MEMORY, host_table, tensor_reader_unit
 from ...op_builder.toolchains.host import open_library
 from .operands import span
+from .snapshot import Snapshot, snapshot_of
 
 Description = tuple["array[int]", "array[int]"]
 """Addresses, and digests of all else that a step's checks depend on: dtype, device, shape and strides, whether the
 storage is large enough, and whether the memory means what it says. Both are 0 for None."""
+Seal = int | Snapshot
 
 _SHAPE, _DTYPE, _DEVICE = map(attrgetter, ("shape", "dtype", "device"))
 _LAYOUTS_KEPT = 4096
 _NO_SEAL = 2
-"""Seals are odd."""
+"""The compiled reader's seals are odd."""
 
 UNDESCRIBABLE = (KeyError, RuntimeError, TypeError, ValueError, BufferError)
 """What a reader raises for missing state, a sparse tensor, or anything else without plain memory."""
@@ -81,9 +83,12 @@ class Reader:
             addresses, layouts = (_with_gaps(everything, iter(each)) for each in (addresses, layouts))
         return array("Q", addresses), array("q", layouts)
 
-    def confirm(self, tensors: list[Any], states: list[Any], names: list[str], known: Description, seal: int) -> int:
+    def confirm(self, tensors: list[Any], states: list[Any], names: list[str], known: Description, seal: Seal) -> Seal:
         """0 unless `known` describes them. Any other result may be the next call's `seal`, which makes that quicker."""
-        return _NO_SEAL * (self.describe(tensors, states, names) == known)
+        everything = flatten(tensors, states, names)
+        if isinstance(seal, Snapshot) and seal.shows(everything):
+            return seal
+        return (snapshot_of(everything) or _NO_SEAL) if self.describe(everything, [], []) == known else 0
 
     def grads_and_states(self, params: list[Tensor], state: Mapping[Tensor, Any]) -> tuple[list[Any], list[Any]]:
         """Each parameter's, or None."""
@@ -101,7 +106,7 @@ class _CompiledReader(Reader):
         library = tensor_reader_unit().load(lambda binary: open_library(binary, ctypes.PyDLL))
 
         def bound(name: str, objects: int, pointers: int = 0, result: Any = None) -> Callable[..., Any]:
-            types = (ctypes.c_void_p, *[ctypes.py_object] * objects, *[ctypes.c_void_p] * pointers)
+            types: list[Any] = [ctypes.c_void_p, *[ctypes.py_object] * objects, *[ctypes.c_void_p] * pointers]
             return functools.partial(ctypes.PYFUNCTYPE(result, *types)((name, library)), host)
 
         self._describe, self._seal = bound("describe", 3, 3, ctypes.c_int), bound("seal", 3, 0, ctypes.c_uint64)
@@ -115,8 +120,8 @@ class _CompiledReader(Reader):
             raise TypeError("expected tensors")
         return addresses, layouts
 
-    def confirm(self, tensors: list[Any], states: list[Any], names: list[str], known: Description, seal: int) -> int:
-        if seal & 1 and self._seal(tensors, states, names) == seal:
+    def confirm(self, tensors: list[Any], states: list[Any], names: list[str], known: Description, seal: Seal) -> Seal:
+        if seal and seal != _NO_SEAL and self._seal(tensors, states, names) == seal:
             return seal
         new = ctypes.c_uint64(_NO_SEAL)
         return new.value if self.describe(tensors, states, names, ctypes.byref(new)) == known else 0

@@ -86,3 +86,14 @@ def test_every_point_still_counts_alike_after_a_million_steps(backend):
         optimizer.state[param][key].fill_(10**6)
     run_steps(optimizer, 20)
     assert optimizer.state[param]["points_averaged"] == 10**6 + 20
+
+
+def test_train_undoes_eval_where_two_parameters_share_memory(backend):
+    (param,) = make_params([(50,)], backend)
+    optimizer = ops.AdamWScheduleFree([param, torch.nn.Parameter(param.detach())], **OPTIONS)
+    optimizer.train()
+    run_steps(optimizer, 4)
+    before = param.detach().clone()
+    optimizer.eval()
+    optimizer.train()
+    assert_close([param], [before])

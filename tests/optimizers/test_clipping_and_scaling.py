@@ -83,3 +83,15 @@ def test_a_skipped_first_step_is_not_counted(backend):
     params[0].grad.fill_(float("nan"))
     checked.optimizer.step()
     checked.run(2)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 31, 257, 513, 1100])
+def test_the_norm_covers_every_tensor_however_many(native, count):
+    params = make_params([(3,)] * count, native, torch.float64 if torch.float64 in native.dtypes else torch.float32)
+    for index, param in enumerate(params):
+        param.grad = torch.full_like(param, 1 + index % 7)
+    optimizer = ADAMW.make(params, max_grad_norm=1.0)
+    optimizer.step()
+    native.assert_ran(optimizer)
+    squares = sum(3 * (1 + index % 7) ** 2 for index in range(count))
+    assert float(optimizer.grad_norm) == pytest.approx(squares**0.5, rel=1e-6)

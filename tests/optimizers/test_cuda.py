@@ -278,6 +278,20 @@ def step_a_huge_tensor(gpu, offset):
 
 
 @native_only
+@pytest.mark.parametrize("count", [1, 2, 3, 7, 31, 33, 148, 448, 512, 1023, 2049, 2600, 5000])
+def test_the_kernel_adds_the_tensors_norms_in_torchs_order(gpu, count):
+    params = make_params([()] * count, gpu, torch.float64)
+    optimizer = ADAMW.make(params, max_grad_norm=1.0)
+    for _ in range(20):
+        grads = torch.randn(count, 2, dtype=torch.float64, device="cuda")
+        for param, grad in zip(params, grads[:, 0], strict=True):
+            param.grad = grad
+        optimizer.step()
+        assert_same_bits(optimizer.grad_norm, grads.square()[:, 0].sum().sqrt())
+    gpu.assert_ran(optimizer)
+
+
+@native_only
 def test_a_sparse_step_can_go_without_a_sync(gpu):
     layer = torch.nn.Embedding(100, 16, sparse=True).cuda()
     optimizer = ops.RowWiseSparseAdam(layer.parameters(), check_indices=False)

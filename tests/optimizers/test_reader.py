@@ -1,9 +1,12 @@
-"""The compiled reader takes short cuts through torch's records. They must miss nothing that Python would see."""
+"""The readers take short cuts through torch's records. They must miss nothing that asking torch would show."""
+
+import collections
+import weakref
 
 import pytest
 import torch
 
-from opforge.ops.runtime import describe
+from opforge.ops.runtime import bucket, describe
 
 CHANGES = {
     "new memory": lambda t: setattr(t, "data", t.clone()),
@@ -27,9 +30,8 @@ def tensor_of(shape):
 
 
 @pytest.fixture
-def reader():
-    assert describe.reader() is not describe.IN_PYTHON
-    return describe.reader()
+def reader(describer):
+    return bucket.reader()
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -73,6 +75,51 @@ def test_what_is_no_longer_a_dense_tensor_is_not_confirmed(reader, state):
     except describe.UNDESCRIBABLE:
         is_confirmed = False
     assert not is_confirmed
+
+
+def test_a_seal_spares_the_description(reader):
+    tensors = [torch.zeros(2, 2, 2, 2, 2)]
+    seal = reader.confirm(tensors, [], [], reader.describe(tensors, [], []), 0)
+    assert reader.confirm(tensors, [], [], None, seal) == seal
+
+
+class ByName(dict):
+    """As some libraries' wrappers of `optimizer.state`, whose entries are not the dictionary's own."""
+
+    def get(self, key):
+        return {"wrapped": self[key]}
+
+    def values(self):
+        return map(self.get, self)
+
+
+@pytest.mark.parametrize("kind", [dict, lambda items: collections.defaultdict(dict, items), ByName])
+@pytest.mark.parametrize("order", ["kept", "reversed", "last two swapped", "with a stranger"])
+def test_gradients_and_state_are_found_in_any_order(reader, kind, order):
+    params = [torch.zeros(2, requires_grad=True) for _ in range(40)]
+    for param in params[::3]:
+        param.grad = torch.ones(2)
+    keys = {
+        "kept": params,
+        "reversed": params[::-1],
+        "last two swapped": [*params[:-2], params[-1], params[-2]],
+        "with a stranger": [*params[:20], torch.zeros(2), *params[20:]],
+    }[order]
+    state = kind((key, {"owner": id(key)}) for key in keys)
+    grads, states = reader.grads_and_states(params, state)
+    assert list(map(id, grads)) == [id(param.grad) for param in params]
+    assert states == [state.get(param) for param in params]
+
+
+def test_gathering_keeps_no_reference_and_passes_errors_on(reader):
+    params = [torch.zeros(2, requires_grad=True) for _ in range(40)]
+    params[0].grad, state = torch.ones(2), {params[0]: {}}
+    assert reader.grads_and_states(params, state)[1] == [{}] + [None] * 39
+    grad = weakref.ref(params[0].grad)
+    params[0].grad = None
+    assert grad() is None
+    with pytest.raises(AttributeError, match="grad"):
+        reader.grads_and_states([*params, "no tensor", *params], state)
 
 
 def test_versions_advance_as_in_python(reader):

@@ -61,6 +61,11 @@ def test_any_width_with_repeated_rows(case, backend, dtype):
         step_rows(checked, dict.fromkeys(params, count))
 
 
+def test_any_width_with_more_rows_than_a_gpu_has_in_flight(native):
+    params = make_params([(3000, 128), (3000, 7)], native)
+    step_rows(Checked(CASE["sparse_adam"], native, params), dict(zip(params, (2500, 33000), strict=True)))
+
+
 @both
 @pytest.mark.parametrize("options", [{"master_weights": True}, {"stochastic_rounding": True}], ids=str)
 def test_a_whole_model_with_the_shared_options(case, backend, options):

@@ -14,6 +14,7 @@ from ....op_builder import BuildError, OptimizerBuilder
 from ....rules.formats import Variant
 from ....rules.program import Program
 from .. import norms
+from ..columns import Columns
 from ..operands import Operands
 from ..settings import Settings
 
@@ -53,14 +54,14 @@ class Launch(ABC):
     is_staged: ClassVar[bool] = False
     has_table: ClassVar[bool] = False
 
-    def __init__(self, library: Any, operands: Sequence[Operands], ratios: Tensor | None) -> None:
+    def __init__(self, library: Any, operands: Columns, ratios: Tensor | None) -> None:
         self.library = library
-        self.kind = kind = operands[0].member.kind
+        self.kind = kind = operands.kind
         self.device, self.program, self.variant = kind.device, kind.program, kind.variant
-        self.positions = [each.member.position for each in operands]
+        self.positions = [each.position for each in operands.members]
         self.ratios = ratios
         """The bucket's own, if the program publishes a ratio. An update writes it at each operand's `index`."""
-        self.indices = [each.index for each in operands]
+        self.indices = list(operands.indices)
         self.sums: Sequence[Tensor] = ()
         """For each pass that measures, a row of sums (or measures, see norms.py) for each operand."""
         self.column_sums: Sequence[Tensor | None] = [None] * len(operands)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ....op_builder.toolchains.base import Toolchain
 from ....op_builder.toolchains.cuda_module import CudaModule, toolchain_for
 from ....torch_private import current_cuda_stream
-from ..operands import Operands
+from ..columns import Columns
 from ..settings import Settings
 from .base import Done
 from .compiled import CompiledDriver
@@ -32,7 +32,7 @@ _OneArgument = ctypes.c_char_p * 1
 class CudaLaunch(TableLaunch):
     backend = "cuda"
 
-    def __init__(self, library: Any, operands: Sequence[Operands], ratios: Tensor | None) -> None:
+    def __init__(self, library: Any, operands: Columns, ratios: Tensor | None) -> None:
         super().__init__(library, operands, ratios)
         self._streams = {current_cuda_stream(self.device.index)}
         self._blocks = {

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ....rules.blocks import headers_key
 from ....rules.staged import StagedProgram
+from ..columns import Columns
 from ..operands import Kind, Operands
 from ..settings import Settings
 from .base import Launch, Task
@@ -23,11 +24,11 @@ class StagedLaunch(Launch):
     first: Launch
     second: Launch
 
-    def __init__(self, stage: type[Launch], library: Any, operands: Sequence[Operands]) -> None:
+    def __init__(self, stage: type[Launch], library: Any, operands: Columns) -> None:
         super().__init__(library or (None, None), operands, None)
         self.backend = stage.backend  # type: ignore[misc]
         self.batch, self.local_shape = operands[0].member.batch, operands[0].param.shape
-        self._stage, self._operands = stage, operands
+        self._stage, self._operands = stage, tuple(operands)
         self._kinds = _kinds_of_stages(self.kind, self.program)
         first, second = (kind.variant for kind in self._kinds)
         self.dtypes = getattr(torch, first.weights.visible.dtype), getattr(torch, second.grad.dtype)
@@ -68,7 +69,8 @@ class StagedLaunch(Launch):
 
         first = [stage(0, each, view, each.grad) for each, view in zip(self._operands, written, strict=True)]
         second = [stage(1, each, each.param, view) for each, view in zip(self._operands, read, strict=True)]
-        self.first, self.second = self._stage(self.library[0], first, None), self._stage(self.library[1], second, None)
+        self.first = self._stage(self.library[0], Columns.of(first), None)
+        self.second = self._stage(self.library[1], Columns.of(second), None)
 
     def _settings_of_stages(self, settings: Sequence[Settings]) -> tuple[dict[int, Settings], dict[int, Settings]]:
         """By group. The gradient's factors apply in the first stage alone."""
@@ -87,7 +89,7 @@ class StagedTables(StagedLaunch):
     first: TableLaunch
     second: TableLaunch
 
-    def __init__(self, stage: type[Launch], library: Any, operands: Sequence[Operands]) -> None:
+    def __init__(self, stage: type[Launch], library: Any, operands: Columns) -> None:
         super().__init__(stage, library, operands)
         placeholders = [torch.empty(self.local_shape, device="meta")] * len(operands)
         self._make_stages(placeholders, placeholders)

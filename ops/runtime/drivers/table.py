@@ -15,6 +15,7 @@ from ....op_builder.codegen import CHUNK_ELEMENTS, kernel_name, kernels_of
 from ....op_builder.tensor_reader import NO_MEMORY
 from ....rules.formats import Variant
 from ....rules.program import Program
+from ..columns import Columns
 from ..norms import CLIP_EPS
 from ..operands import Operands
 from ..rows import row_scratch, row_shape
@@ -42,7 +43,7 @@ class TableLaunch(Launch):
 
     has_table = True
 
-    def __init__(self, library: Any, operands: Sequence[Operands], ratios: Tensor | None) -> None:
+    def __init__(self, library: Any, operands: Columns, ratios: Tensor | None) -> None:
         super().__init__(library, operands, ratios)
         program = self.program
         self.tensor_count = count = len(operands)

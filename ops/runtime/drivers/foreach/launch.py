@@ -13,11 +13,13 @@ from .....op_builder.cpp_rule import CppProgram
 from .....rules import blocks, noise
 from .....rules.formats import Plain, Split
 from ... import norms
-from ...operands import Operands
+from ...columns import Columns
 from ...settings import Settings, rate_for, wide_dtype
 from ..base import Done, Launch, Task, at_once, constants
-from .batches import Batch, ColumnBatch, dense_batches, row_batches
+from .batches import Batch, untracked
+from .dense import dense_batches
 from .evaluator import ClassEvaluator, Elements, Evaluator, TensorInputs
+from .rows import ColumnBatch, row_batches
 from .traced import TracedEvaluator, as_tensor
 
 CPU_BATCH_BYTES = 1 << 19
@@ -31,9 +33,9 @@ class FallbackLaunch(Launch):
 
     backend = "foreach"
 
-    def __init__(self, library: None, operands: Sequence[Operands], ratios: Tensor | None) -> None:
+    def __init__(self, library: None, operands: Columns, ratios: Tensor | None) -> None:
         super().__init__(library, operands, ratios)
-        program, self._operands, self._first = self.program, operands, operands[0].member
+        program, self._operands, self._first = self.program, operands, operands.members[0]
         self._wide, self._math = wide_dtype(self.device), getattr(torch, self.variant.math_dtype)
         rule = program.rule_program
         self._evaluator: Evaluator = (
@@ -45,23 +47,21 @@ class FallbackLaunch(Launch):
         self._batches: list[Batch] = list((row_batches if self.variant.rows else dense_batches)(operands, limit))
         self.sums = [self._zeros(len(operands), len(each.is_norm), dtype=self._wide) for each in program.measures]
         if program.column_sum_count:
-            shapes = ((rows.matrices, rows.width) for each in operands if (rows := each.member.rows))
+            shapes = ((rows.matrices, rows.width) for each in operands.members if (rows := each.rows))
             self.column_sums = [self._zeros(program.column_sum_count, *shape, dtype=self._math) for shape in shapes]
 
     def configure(self, settings: Sequence[Settings], step: int) -> None:
         own = settings[self._first.group]
         lr = rate_for(own.lr, self.device)
         self._multiplier = own.grad_multiplier
-        self._counters = [each.state["step"] for each in self._operands if "step" in each.state]
+        self._counters = self._operands.state.get("step", [])
         steps = (
             torch.stack(self._counters) + 1
             if self._counters
             else self._zeros(len(self._operands), dtype=self._wide) + step
         )
-        state = {
-            at: torch.stack([each.slots[at] for each in self._operands]) for at in self.program.slots_per("tensor")
-        }
-        wholes = zip(*(each.member.whole for each in self._operands), strict=True) if self.program.reads_shape else ()
+        state = {at: torch.stack(self._operands.slot(at)) for at in self.program.slots_per("tensor")}
+        wholes = zip(*(each.whole for each in self._operands.members), strict=True) if self.program.reads_shape else ()
         self._numbers = own.numbers[self.program, self._first.exempt_from_decay]
         self._inputs = TensorInputs(
             self._numbers[: self.program.rule_program.number_count],
@@ -73,12 +73,12 @@ class FallbackLaunch(Launch):
             *(constants(sizes, self.device, torch.int64).to(self._wide) for sizes in wholes),
         )
         if self.variant.is_stochastic:
-            keys = constants([noise.signed(each.member.tensor_key) for each in self._operands], self.device)
+            keys = constants([noise.signed(each.tensor_key) for each in self._operands.members], self.device)
             self._noise_keys = noise.noise_keys(keys, steps)
             self._turns = keys + steps.to(torch.int32)
 
     def grad_measures(self, control: Tensor | None) -> Tensor:
-        parts: list[list[Tensor]] = [[] for _ in self._operands]
+        parts: list[list[Tensor]] = [[] for _ in self.positions]
         for batch in self._batches:
             for index, values in batch.split(self._grad(batch, control)):
                 parts[index].append(norms.measure(values, self._wide))
@@ -91,7 +91,8 @@ class FallbackLaunch(Launch):
         batches = list(self._batches)
         for column in self.program.slots_per("column")[:1]:
             batches += [ColumnBatch(at, each) for at, each in enumerate(self._operands) if each.slots[column].numel()]
-        return [prepare, *(partial(self._update, batch, control) for batch in batches), partial(self._finish, control)]
+        finish = partial(self._finish, self._counters if index == len(self.program.measures) else [], control)
+        return [prepare, *(partial(self._update, batch, control) for batch in batches), finish]
 
     def _prepare(self, index: int, done: Done) -> None:
         self._tensor_state, self._ratio = self._evaluator.prepare(self._inputs._replace(sums=self.sums[:index]))
@@ -101,7 +102,7 @@ class FallbackLaunch(Launch):
         is_norm, column_count = self.program.measures[index]
         first = sum(each.column_sums for each in self.program.measures[:index])
         columns = [None if sums is None else sums[first : first + column_count].zero_() for sums in self.column_sums]
-        parts: list[list[list[Tensor]]] = [[[] for _ in self._operands] for _ in is_norm]
+        parts: list[list[list[Tensor]]] = [[[] for _ in self.positions] for _ in is_norm]
         for batch in self._batches:
             terms = [
                 self._filling(batch, term) for term in self._evaluator.measure(index, self._elements(batch, control))
@@ -160,15 +161,16 @@ class FallbackLaunch(Launch):
             writes.append(batch.writer(name, values.clone() if batch.aliases(values) else values))
         at_once(*writes, done)
 
-    def _finish(self, control: Tensor | None, done: Done) -> None:
+    def _finish(self, counters: list[Tensor], control: Tensor | None, done: Done) -> None:
         """Stores what each operand has one of."""
-        results = [(self._counters, self._inputs.step)] if self._counters else []
-        results += [
-            ([each.slots[at].detach() for each in self._operands], new) for at, new in self._tensor_state.items()
-        ]
+        results = [(untracked(self._operands.slot(at)), new) for at, new in self._tensor_state.items()]
         if self.ratios is not None:
             results.append(([self.ratios[index] for index in self.indices], self._ratio))
-        writes = []
+        writes: list[Callable[[], object]] = []
+        if counters:
+            one = counters[0].new_ones(())
+            taken = one if control is None else one * (control[1] == 0)
+            writes.append(partial(torch_private.add_to_each, counters, taken, alpha=1))
         for targets, new in results:
             values = as_tensor(new, self._wide, self.device).to(targets[0].dtype).expand(len(targets))
             values = values if control is None else torch.where(control[1] != 0, torch.stack(targets), values)

@@ -11,6 +11,7 @@ from torch import Tensor
 from .....op_builder import codegen
 from .....rules.formats import Variant
 from .....rules.program import Program
+from ...columns import Columns
 from ...operands import Operands
 from ...rows import TILE, RowScratch, RowShape, row_scratch, row_shape
 from ...settings import Settings, rate_for
@@ -63,7 +64,7 @@ class MetalLaunch(Launch):
     backend = "mps"
     library: Mapping[str, Any]
 
-    def __init__(self, library: Mapping[str, Any], operands: Sequence[Operands], ratios: Tensor | None) -> None:
+    def __init__(self, library: Mapping[str, Any], operands: Columns, ratios: Tensor | None) -> None:
         super().__init__(library, operands, ratios)
         program, self._operands = self.program, operands
         self._groups = [groups_for(each) for each in operands]

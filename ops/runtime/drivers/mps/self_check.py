@@ -11,6 +11,7 @@ from torch import Tensor
 from .....rules import blocks
 from .....rules.formats import LOW_KEY, Mastered, Split, Variant
 from .....rules.program import Program
+from ...columns import Columns
 from ...guard import GradientGuard
 from ...operands import HALF_DTYPES, Operands, make_operands
 from ...rows import TILE, matrices_of
@@ -23,7 +24,7 @@ _CPU = torch.device("cpu")
 _MASTER_KEY = 0x9ABCDEF0
 _TOLERANCE = 1e-4
 
-MakeLaunch = Callable[[Sequence[Operands], Tensor | None], Launch]
+MakeLaunch = Callable[[Columns, Tensor | None], Launch]
 
 
 def disagreement(program: Program, variant: Variant, kernels: dict[str, object], device: torch.device) -> str | None:
@@ -58,7 +59,7 @@ def _results(
     ratios = torch.ones(len(operands), dtype=torch.float32, device=device)
     lr, scale = (torch.tensor(value, dtype=torch.float32, device=device) for value in (0.7193, 2.0))
     for overflowed in (0.0,) if variant.output else (0.0, 1.0):  # the operators that have an output never skip
-        launch = make_launch(operands, ratios if program.has_ratio else None)
+        launch = make_launch(Columns.of(operands), ratios if program.has_ratio else None)
         launch.configure([Settings(lr, 1.3719, {(program, False): numbers})], 0)
         found_inf = torch.tensor(overflowed, dtype=torch.float32, device=device)
         control = guard.controls([launch], [each.grad for each in operands], 11.3, scale, found_inf)[launch.device]
