@@ -22,7 +22,7 @@ disable_dynamo = _disable_dynamo
 """Unlike torch.compiler.disable, it does not import the compiler until the function is called."""
 
 copy_each: Callable[[Sequence[Tensor], Sequence[Tensor]], object] = torch._foreach_copy_  # type: ignore[assignment]
-add_to_each: Callable[..., object] = torch._foreach_add_
+add_to_each: Callable[[Sequence[Tensor], Sequence[int]], object] = torch._foreach_add_  # type: ignore[assignment]
 
 increment_versions: Callable[[Sequence[Tensor]], None] = torch._C._increment_version
 """What torch.autograd.graph.increment_version calls."""

@@ -17,8 +17,7 @@ def test_foreach_operations():
     targets = [torch.zeros(2, dtype=torch.int32), torch.zeros(1, dtype=torch.int32)]
     torch_private.copy_each(targets, [torch.ones_like(each) for each in targets])
     torch_private.add_to_each(targets, [1, 2])
-    torch_private.add_to_each(targets, torch.tensor(1, dtype=torch.int32), alpha=1)
-    assert [each.tolist() for each in targets] == [[3, 3], [4]]
+    assert [each.tolist() for each in targets] == [[2, 2], [3]]
 
 
 def test_the_records_of_tensors():

@@ -7,6 +7,12 @@ namespace opforge {
 
 static inline i64 thread_index() { return i64(blockIdx.x) * THREADS + threadIdx.x; }
 
+// On one multiprocessor, which limits a kernel's registers; 0 leaves them to the compiler. A kernel that encodes blocks
+// gets 128, and with fewer it spills. Scattered rows need many warps to hide their latency, and a small rule fits in 64.
+template <class F> constexpr int least_blocks_in_flight() {
+    return F::BLOCKED ? 2 : F::ROWS && !HAS_COLUMNS && SLOT_COUNT <= 2 && sizeof(typename F::Scalar) == 4 ? 4 : 0;
+}
+
 static inline void reduce_tensor(const Job& job, i64 tensor) {
     const i64 end = end_chunk_of(job, tensor);
     const double2* partials = reinterpret_cast<const double2*>(job.partials);
@@ -62,9 +68,8 @@ template <int CAPACITY> static inline void write_parcel(const Parcel<CAPACITY>& 
 #define OPFORGE_BOUNDED_KERNEL(name, ...) \
     extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const opforge::Job job)
 #define OPFORGE_KERNEL(name) OPFORGE_BOUNDED_KERNEL(name, opforge::THREADS)
-// A kernel that encodes blocks gets at most 128 registers, so that 16 warps are in flight. With fewer it spills.
 #define OPFORGE_CHUNK_KERNEL(name, F, ...) \
-    OPFORGE_BOUNDED_KERNEL(name, opforge::THREADS, F::BLOCKED ? 2 : 0) { opforge::__VA_ARGS__(job, blockIdx.x); }
+    OPFORGE_BOUNDED_KERNEL(name, opforge::THREADS, opforge::least_blocks_in_flight<F>()) { opforge::__VA_ARGS__(job, blockIdx.x); }
 #define OPFORGE_TENSOR_KERNEL(name, F, ...)                                                            \
     OPFORGE_KERNEL(name) {                                                                             \
         if (opforge::thread_index() < job.tensor_count) opforge::__VA_ARGS__(job, opforge::thread_index()); \

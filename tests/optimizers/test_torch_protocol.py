@@ -322,3 +322,9 @@ def test_a_scalar_gradient_that_becomes_lazily_negated(backend, describer):
     checked = Checked(ADAMW, backend, [param]).run(2)
     param.grad = torch.complex(random_like(param), random_like(param)).conj().imag
     checked.step({"foreach"})
+
+
+def test_a_step_where_saved_tensors_may_be_changed(backend):
+    checked = Checked(ADAMW, backend, make_params([(3,), (2, 2), (5,)], backend))
+    with torch.autograd.graph.allow_mutation_on_saved_tensors():
+        checked.run(2)

@@ -58,7 +58,8 @@ class DenseBatch(Batch):
     def writer(self, name: str, values: Tensor) -> Callable[[], object]:
         targets = self._views[name]
         sizes, is_negated = list(map(Tensor.numel, targets)), any(map(Tensor.is_neg, targets))
-        if self._is_flat and len(targets) > 1 and not is_negated:  # makes no Python object for each piece
+        # This makes no Python object for each piece. But some of torch's dispatch modes take `out` for one tensor.
+        if self._is_flat and len(targets) > 1 and not (is_negated or torch_private.dispatch_mode_count()):
             return partial(torch.split_with_sizes_copy, values, sizes, out=targets)
         parts = [part.view(target.shape) for part, target in zip(values.split_with_sizes(sizes), targets, strict=True)]
         if is_negated:  # which the calls for many tensors refuse

@@ -91,8 +91,7 @@ class FallbackLaunch(Launch):
         batches = list(self._batches)
         for column in self.program.slots_per("column")[:1]:
             batches += [ColumnBatch(at, each) for at, each in enumerate(self._operands) if each.slots[column].numel()]
-        finish = partial(self._finish, self._counters if index == len(self.program.measures) else [], control)
-        return [prepare, *(partial(self._update, batch, control) for batch in batches), finish]
+        return [prepare, *(partial(self._update, batch, control) for batch in batches), partial(self._finish, control)]
 
     def _prepare(self, index: int, done: Done) -> None:
         self._tensor_state, self._ratio = self._evaluator.prepare(self._inputs._replace(sums=self.sums[:index]))
@@ -161,16 +160,13 @@ class FallbackLaunch(Launch):
             writes.append(batch.writer(name, values.clone() if batch.aliases(values) else values))
         at_once(*writes, done)
 
-    def _finish(self, counters: list[Tensor], control: Tensor | None, done: Done) -> None:
+    def _finish(self, control: Tensor | None, done: Done) -> None:
         """Stores what each operand has one of."""
-        results = [(untracked(self._operands.slot(at)), new) for at, new in self._tensor_state.items()]
+        results = [(self._counters, self._inputs.step)] if self._counters else []
+        results += [(untracked(self._operands.slot(at)), new) for at, new in self._tensor_state.items()]
         if self.ratios is not None:
             results.append(([self.ratios[index] for index in self.indices], self._ratio))
-        writes: list[Callable[[], object]] = []
-        if counters:
-            one = counters[0].new_ones(())
-            taken = one if control is None else one * (control[1] == 0)
-            writes.append(partial(torch_private.add_to_each, counters, taken, alpha=1))
+        writes = []
         for targets, new in results:
             values = as_tensor(new, self._wide, self.device).to(targets[0].dtype).expand(len(targets))
             values = values if control is None else torch.where(control[1] != 0, torch.stack(targets), values)
