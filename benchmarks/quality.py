@@ -127,8 +127,8 @@ def transformer(arguments: argparse.Namespace) -> list[Row]:
         grads = [param.grad.flatten() for param in optimizer.param_groups[0]["params"] if param.numel() >= 4096]
         comparison.feed(torch.cat(grads)[None].to(arguments.device))
 
-    def watched_adam(params: Iterable[Tensor]) -> torch.optim.Optimizer:
-        optimizer = torch.optim.Adam(params, **ADAM | {"lr": 1e-3})
+    def watched_adam(model: torch.nn.Module) -> torch.optim.Optimizer:
+        optimizer = torch.optim.Adam(model.parameters(), **ADAM | {"lr": 1e-3})
         optimizer.register_step_pre_hook(feed)
         return optimizer
 

@@ -336,6 +336,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         (seen := self._storages.setdefault(parameter.group, set())).add(parameter.layout.storage.without_noise)
         conversion.complete(parameter, state, functools.partial(self._first_value, parameter), rounding, len(seen) > 1)
 
+    def _checks_rows(self, ids: Tensor) -> bool:
+        """Whether a sparse gradient's ids must be seen to lie in the table, before any weight changes."""
+        return True
+
     def _after_step(self, request: Request, launches: Sequence[Launch], is_first_part: bool) -> None:
         """Sees what ran. With `step_in_backward`, a step has several parts."""
 

@@ -1,5 +1,6 @@
 """Gathers the tensors of a step, or of a part of one, and checks those that the planner asks about."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ from . import masters, offload
 from .groups import Group, Layout
 from .runtime.bucket import Request
 from .runtime.operands import Member, Operands
-from .runtime.rows import start_range_check
+from .runtime.rows import check_range
 from .state import Parameter, Parameters
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def for_some(
     states: list[Any],
 ) -> Request:
     """The first two lists are of all the groups. The others are of the parameters that stand at `places`."""
-    last_checks: list[Callable[[], None]] = []
+    range_checks: list[Callable[[], None]] = []
     parameters: list[Parameters] = []  # a steady step needs none
 
     def check(position: int, known: Member | None) -> Operands:
@@ -51,8 +52,8 @@ def for_some(
         admitted = optimizer._admit_gradient(parameter, grads[position])
         grad, rows, ids, transient = parameter.checked_grad(admitted)
         transient |= admitted is not grads[position]
-        if rows is not None and ids is not None and (ids.is_cpu or getattr(optimizer, "check_indices", True)):
-            last_checks.append(start_range_check(ids, rows, parameter.label))
+        if rows is not None and ids is not None and optimizer._checks_rows(ids):
+            range_checks.append(functools.partial(check_range, ids, rows, parameter.label))
         if known is not None and ids is not None and known.fits_sparse(grad, rows):
             state = {key: states[position][key] for key in known.kind.keys}
             return Operands(known, parameter.tensor, grad, state, ids)
@@ -64,7 +65,7 @@ def for_some(
             _round_as_the_group_does(optimizer, parameter, operands)
         return operands
 
-    return Request(params, grads, states, layouts, sizes, check, last_checks, places)
+    return Request(params, grads, states, layouts, sizes, check, range_checks, places)
 
 
 def _round_as_the_group_does(optimizer: "FusedOptimizer", parameter: Parameter, operands: Operands) -> None:

@@ -16,7 +16,7 @@ from .groups import Group
 from .hyperparameters import not_negative, number_or_infinity, refuse_mixed_implementations
 from .optimizer import FusedOptimizer
 from .options import OptionsThatTorchLacks, SharedOptions
-from .runtime.rows import split_sparse, start_range_check
+from .runtime.rows import check_range, split_sparse
 from .runtime.settings import number, switch
 from .sparse import TakesSparse
 from .state import Parameter
@@ -87,7 +87,7 @@ class FusedSGD(TakesSparse):
         self._refuse_decay(parameter, grad)
         if grad.is_sparse and "momentum_buffer" in parameter.state_names:
             rows, ids, _ = split_sparse(grad)
-            start_range_check(ids, rows, parameter.label)()
+            check_range(ids, rows, parameter.label)
             # A row that is named many times must not be summed in 16 bits.
             return grad.detach().to(torch.promote_types(grad.dtype, torch.float32)).to_dense()
         return super()._admit_gradient(parameter, grad)

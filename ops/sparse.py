@@ -35,6 +35,9 @@ class TakesSparse(FusedOptimizer):
                 )
         return super()._admit_gradient(parameter, grad)
 
+    def _checks_rows(self, ids: Tensor) -> bool:
+        return self.check_indices or ids.is_cpu
+
     def _refuse_decay(self, parameter: Parameter, grad: Tensor) -> None:
         """As torch does."""
         if grad.layout != torch.strided and self.param_groups[parameter.group]["weight_decay"]:

@@ -7,12 +7,6 @@ namespace opforge {
 
 static inline i64 thread_index() { return i64(blockIdx.x) * THREADS + threadIdx.x; }
 
-// On one multiprocessor, which limits a kernel's registers; 0 leaves them to the compiler. A kernel that encodes blocks
-// gets 128, and with fewer it spills. Scattered rows need many warps to hide their latency, and a small rule fits in 64.
-template <class F> constexpr int least_blocks_in_flight() {
-    return F::BLOCKED ? 2 : F::ROWS && !HAS_COLUMNS && SLOT_COUNT <= 2 && sizeof(typename F::Scalar) == 4 ? 4 : 0;
-}
-
 static inline void reduce_tensor(const Job& job, i64 tensor) {
     const i64 end = end_chunk_of(job, tensor);
     const double2* partials = reinterpret_cast<const double2*>(job.partials);
@@ -52,6 +46,20 @@ static inline void clip_by(const Clipping& it) {
     if (threadIdx.x == 0) apply_limit(it, square_root(lane_sums[0]));
 }
 
+// The argument of the kernel that is `narrowed` in ops/runtime/rows.py.
+struct Narrowing {
+    const i64* ids;
+    int* result;
+    i64 count, table_rows;
+    int* has_seen_strays;  // in the host's memory; may be null
+};
+
+static inline void narrow_id(const Narrowing& it, i64 at) {
+    const i64 id = it.ids[at];
+    it.result[at] = int(id < 0 ? -1 : id < it.table_rows ? id : it.table_rows);
+    if (u64(id) >= u64(it.table_rows) && it.has_seen_strays) *it.has_seen_strays = 1;
+}
+
 // The table travels as kernel arguments. They are copied at launch, so no host buffer has to outlive the
 // call, and a captured graph carries its own table.
 template <int CAPACITY> struct Parcel {
@@ -68,8 +76,9 @@ template <int CAPACITY> static inline void write_parcel(const Parcel<CAPACITY>& 
 #define OPFORGE_BOUNDED_KERNEL(name, ...) \
     extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const opforge::Job job)
 #define OPFORGE_KERNEL(name) OPFORGE_BOUNDED_KERNEL(name, opforge::THREADS)
+// A kernel that encodes blocks gets at most 128 registers, so that 16 warps are in flight. With fewer it spills.
 #define OPFORGE_CHUNK_KERNEL(name, F, ...) \
-    OPFORGE_BOUNDED_KERNEL(name, opforge::THREADS, opforge::least_blocks_in_flight<F>()) { opforge::__VA_ARGS__(job, blockIdx.x); }
+    OPFORGE_BOUNDED_KERNEL(name, opforge::THREADS, F::BLOCKED ? 2 : 0) { opforge::__VA_ARGS__(job, blockIdx.x); }
 #define OPFORGE_TENSOR_KERNEL(name, F, ...)                                                            \
     OPFORGE_KERNEL(name) {                                                                             \
         if (opforge::thread_index() < job.tensor_count) opforge::__VA_ARGS__(job, opforge::thread_index()); \
@@ -83,6 +92,10 @@ OPFORGE_KERNEL(find_owners) {
 OPFORGE_KERNEL(reduce) { opforge::reduce_tensor(job, blockIdx.x); }
 
 extern "C" __global__ void clip(const opforge::Clipping clipping) { opforge::clip_by(clipping); }
+
+extern "C" __global__ void narrow(const opforge::Narrowing narrowing) {
+    if (opforge::thread_index() < narrowing.count) opforge::narrow_id(narrowing, opforge::thread_index());
+}
 
 extern "C" __global__ void write_small(const __grid_constant__ opforge::Parcel<500> parcel) { write_parcel(parcel); }
 extern "C" __global__ void write_large(const __grid_constant__ opforge::Parcel<4090> parcel) { write_parcel(parcel); }

@@ -6,7 +6,6 @@
 // which to spread its work on the block's header.
 enum { THREADS = 256, THREADS_FOR_BLOCKS = 128, WARP = 32 };
 enum { CHUNKS_AHEAD = 256 };  // about half of the blocks that an H100 runs at once
-enum { ROW_CHUNKS_AHEAD = 256 };
 
 template <int BYTES> struct Word { typedef uint4 Type; };
 template <> struct Word<8> { typedef uint2 Type; };

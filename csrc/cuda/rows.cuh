@@ -77,11 +77,12 @@ template <class F, int N, bool ALIGNED = true> struct RowTeam {
     // A row's loads wait for its id, which waits for the table, and memory would idle meanwhile. So each team starts
     // the first loads of a row that will run a little later.
     template <int READS> void prefetch_later_row() const {
-        const i64 later = position + ROW_CHUNKS_AHEAD * rows.positions_per_chunk, column = member * N;
+        const i64 later = position + CHUNKS_AHEAD * rows.positions_per_chunk, column = member * N;
         if (!rows.ids || later >= shape.count || column >= shape.width) return;
         const i64 id = rows.ids[later], offset = grad_offset(later);
+        const bool starts_a_run = id != rows.ids[later - 1] && u64(id) < u64(shape.table_rows);
         if (has(READS, GRAD)) Packs<F, N>::GradPack::prefetch(grad, offset + column);
-        if (u64(id) < u64(shape.table_rows)) Packs<F, N>::template prefetch<READS & ~GRAD>(tensor, nullptr, id * shape.width + column);
+        if (starts_a_run) Packs<F, N>::template prefetch<READS & ~GRAD>(tensor, nullptr, id * shape.width + column);
     }
 
     template <int READS> Values<Scalar> with_column(Values<Scalar> v, i64 matrix, i64 column) const {

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 MAX_SLOTS = 16
@@ -90,11 +91,11 @@ class Program:
     def column_sum_count(self) -> int:
         return sum(measure.column_sums for measure in self.measures)
 
-    @property
+    @cached_property
     def has_columns(self) -> bool:
         return bool(self.column_sum_count or self.slots_per("column"))
 
-    @property
+    @cached_property
     def walks_rows(self) -> bool:
         """Whether a kernel must know each element's row, even for a dense gradient."""
         return bool(self.row_mean_count or self.slots_per("row") or self.has_columns)

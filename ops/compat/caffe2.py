@@ -1,5 +1,6 @@
 """Caffe2's Adam operators. opforge.ops.caffe2 documents them."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from .. import hyperparameters
 from ..runtime.bucket import Request
 from ..runtime.operands import check_tensor, make_operands
 from ..runtime.plan import Planner
-from ..runtime.rows import start_range_check, table_of
+from ..runtime.rows import check_range, table_of
 from .functions import Functions, precision_of
 
 
@@ -63,7 +64,7 @@ class Caffe2Functions(Functions):
         planner = self._planner_for([param]) if rows is None else Planner(self._library)
         request = Request([param], [grad], [state], [(program, variant)], [1], lambda *_: operands)
         if rows is not None and ids is not None and (check_indices or param.is_cpu):
-            request.last_checks.append(start_range_check(ids, rows, "param"))
+            request.range_checks.append(partial(check_range, ids, rows, "param"))
         self._run(request, planner, settings, step)
         if output_grad is not None and rows is not None and not output_grad.is_contiguous():
             output_grad.detach().copy_(state["output"].view(shape))
@@ -72,7 +73,6 @@ class Caffe2Functions(Functions):
 def _check_indices(indices: Any, param: Tensor) -> None:
     if not isinstance(indices, Tensor) or indices.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"indices must be an int32 or int64 tensor, but got {getattr(indices, 'dtype', indices)!r}")
-    if indices.device != param.device:
-        raise ValueError(f"indices is on {indices.device}. Move it to {param.device}, where the parameter is.")
+    check_tensor("indices", indices, device=param.device, dtype=indices.dtype, written=False)
     if param.dim() == 0:
         raise ValueError("param has no rows to index. Give it at least one dimension.")

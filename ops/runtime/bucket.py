@@ -42,14 +42,16 @@ class Request:
     check: Callable[[int, Member | None], Operands]
     """Checks the tensors at a position that has a gradient, and creates missing state. It is given a member whose
     parameter and state are known to be unchanged, and may then check only the gradient."""
-    last_checks: list[Callable[[], None]] = field(default_factory=list)
-    """They wait for a GPU, so they run once the launches are prepared."""
+    range_checks: list[Callable[[], None]] = field(default_factory=list)
+    """Of row ids. They wait for a GPU, so they run once the launches are prepared, and only if those are in doubt."""
     places: Sequence[int] = ()
     """Where each parameter stands among all of its optimizer's."""
     batches: Sequence[Any] = ()
     """Of the staged launches, once they are configured."""
     reader: Reader = IN_PYTHON
     """That of the plan which has checked it."""
+    scratch: list[Tensor] = field(default_factory=list)
+    """What the launches need for this step alone."""
     _checked: dict[int, Operands] = field(default_factory=dict)
 
     def operands(self, position: int, known: Member | None = None) -> Operands:
@@ -94,6 +96,7 @@ class Bucket:
             with torch.inference_mode(False):
                 self._ratios = torch.ones(len(entries), dtype=dtype, device=kind.device)
         self._table: TableLaunch | StagedTables | None = None
+        self._last_sparse: TableLaunch | None = None
         self._keys = list(kind.keys)
         self.reader = _reader_for(entries[0].native)
         self._grad_layouts = array("q", (entry.grad_layout for entry in entries))
@@ -130,7 +133,14 @@ class Bucket:
             if request.grads[position] is not None:
                 operands.append(request.operands(position))
                 operands[-1].index = index
-        return [self._new_launch(Columns.of(operands), StagedLaunch)] if operands else []
+        if not operands:
+            return []
+        columns, last, self._last_sparse = Columns.of(operands), self._last_sparse, None
+        launch = last if last is not None and last.renew(columns) else self._new_launch(columns, StagedLaunch)
+        if isinstance(launch, TableLaunch) and operands[0].ids is not None:
+            request.scratch += launch.scratch
+            launch.scratch, self._last_sparse = [], launch
+        return [launch]
 
     def _new_launch(self, operands: Columns, staged: type[StagedLaunch]) -> Launch:
         if isinstance(self.kind.program, StagedProgram):

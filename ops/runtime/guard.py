@@ -86,10 +86,10 @@ class GradientGuard:
         norms.note_step(record, norm, skip)
 
     def _watch_skips(self, record: Tensor) -> None:
-        if not is_capturing():
-            if self._watch is None or self._watch.record is not record:
-                self._watch = _SkipWatch(record)
+        if self._watch is not None and self._watch.record is record:
             self._watch.tick()
+        elif not is_capturing():
+            self._watch = _SkipWatch(record)
 
 
 class RunningClip:
@@ -147,13 +147,13 @@ class _SkipWatch:
 
     def __init__(self, record: Tensor) -> None:
         self.record = record
-        self._steps, self._warned = 0, False
+        self._steps, self._warned = 1, False
         self._before = record[1].clone()
         with torch.inference_mode(False):
             self._recent = torch.zeros((), dtype=record.dtype, device="cpu", pin_memory=record.is_cuda)
 
     def tick(self) -> None:
-        if self._steps == _WATCHED_STEPS:
+        if self._steps >= _WATCHED_STEPS and not is_capturing():
             if not self._warned and float(self._recent) >= _WATCHED_STEPS:
                 self._warned = True
                 warnings.warn(

@@ -1,14 +1,13 @@
 """Parameters seen as rows, and gradients that name some of them (csrc/common/rows.h)."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ... import torch_private
-from .streams import current_stream
 
 TILE = 64
 _FEWEST_BAND_ROWS = 64  # so that the bands' sums stay a small part of the tensor
@@ -62,28 +61,21 @@ def row_shape(rows: Rows, ids: Tensor | None, has_columns: bool) -> RowShape:
     return RowShape(count, rows.width, rows.table_rows, positions, rows.height, band_rows, bands)
 
 
-def start_range_check(ids: Tensor, rows: Rows, label: str) -> Callable[[], None]:
-    """The result finishes the check. It waits for a GPU, though not for any work that was queued in between.
-
-    Nothing is checked during graph capture, which cannot wait.
-    """
+def check_range(ids: Tensor, rows: Rows, label: str) -> None:
+    """Syncs with a GPU once; not during graph capture, where it cannot."""
     if ids.numel() == 0 or (ids.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return lambda: None
-    ends, copied = torch.stack(ids.aminmax()), None
-    if ends.is_cuda:
-        ends, copied = ends.to("cpu", non_blocking=True), current_stream(ends.get_device()).record_event()
+        return
+    lowest, highest = torch.stack(ids.aminmax()).tolist()
+    if lowest < 0 or highest >= rows.table_rows:
+        raise IndexError(
+            f"the gradient names row {lowest if lowest < 0 else highest} of {label}, "
+            f"which has {rows.table_rows} rows. Nothing was changed."
+        )
 
-    def finish() -> None:
-        if copied is not None:
-            copied.synchronize()
-        lowest, highest = ends.tolist()
-        if lowest < 0 or highest >= rows.table_rows:
-            raise IndexError(
-                f"the gradient names row {lowest if lowest < 0 else highest} of {label}, "
-                f"which has {rows.table_rows} rows. Nothing was changed."
-            )
 
-    return finish
+def narrowed(ids: Tensor, table_rows: int) -> Tensor:
+    """As int32. Clamped first, so that a wild id cannot wrap around into the table."""
+    return ids.clamp(-1, table_rows).to(torch.int32)
 
 
 class RowScratch(NamedTuple):
@@ -100,10 +92,9 @@ class RowScratch(NamedTuple):
 def row_scratch(
     shape: RowShape, ids: Tensor | None, column_sums: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> RowScratch:
-    """`column_sums` has the count of each pass."""
+    """`ids` are narrowed, and `column_sums` has the count of each pass."""
     if ids is not None:
-        # Clamped first, so that a wild id cannot wrap around into the table.
-        ids, order = ids.clamp(-1, shape.table_rows).to(torch.int32).sort(stable=True)
+        ids, order = ids.sort(stable=True)
         tiles = shape.count // TILE
         return RowScratch(
             ids, order, torch.empty(tiles * shape.width, dtype=dtype, device=device) if tiles else None, None

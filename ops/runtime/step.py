@@ -24,8 +24,9 @@ def configure(request: Request, launches: Sequence[Launch], settings: Sequence[S
         request.batches = matrices.batches_of(cast("list[StagedLaunch]", staged), request.grads)
     for launch in launches:
         launch.configure(settings, step)
-    for check in request.last_checks:
-        check()
+    if request.range_checks and not all(launch.vouches_for_ids() for launch in launches):
+        for check in request.range_checks:
+            check()
 
 
 def run_passes(request: Request, launches: Sequence[Launch], controls: Mapping[torch.device, Tensor]) -> None:

@@ -158,9 +158,11 @@ def test_neon_under_emulation(expected, monkeypatch, tmp_path):
     subprocess.run(["aarch64-linux-gnu-g++", "-O1", source, "-o", runner], check=True)
 
     class ArmLaunch(cpu.CpuLaunch):
-        def __init__(self, library, operands, ratios):
+        def _take(self, operands):
+            taken = super()._take(operands)
             self.tensors = [tensor for each in operands for tensor in (each.param, each.grad, *each.state.values())]
-            super().__init__(library, operands, ratios)
+            self.tensors += self.scratch
+            return taken
 
         def _job(self, index, control):
             self.extras = [tensor for tensor in (control, self.ratios) if tensor is not None]
@@ -170,7 +172,7 @@ def test_neon_under_emulation(expected, monkeypatch, tmp_path):
 
         def run(self, kernel, job, done=int):
             calls.append(kernel)
-            self.library.call(kernel, job, [self.memory, *self.tensors, *self.held, *self.extras])
+            self.library.call(kernel, job, [self.memory, *self.tensors, *self.extras])
             done()
 
     class ArmToolchain(HostToolchain):

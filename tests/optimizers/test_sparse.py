@@ -1,5 +1,9 @@
 """Sparse gradients, and Caffe2's operators."""
 
+import copy
+import weakref
+from unittest import mock
+
 import pytest
 import torch
 from support import reference
@@ -18,6 +22,8 @@ from support.checking import (
 
 from opforge import ops
 from opforge.ops import caffe2
+from opforge.ops.runtime.drivers import cuda
+from opforge.ops.runtime.drivers.table import TableLaunch
 
 both = over([CASE["sparse_adam"], CASE["row_wise"]])
 HYPER = {"lr": 0.1, "betas": (0.8, 0.95), "eps": 1e-2}
@@ -125,6 +131,7 @@ def test_runs_repeat_bit_for_bit(case, backend):
 @both
 @pytest.mark.parametrize("wild", [-1, 20, 2**32 + 1])
 def test_an_id_outside_the_table(case, backend, wild):
+    cuda._stray_flag.cache_clear()  # once it is set, torch makes the check in place of the kernel
     dense, table = params = make_params([(5,), (20, 8)], backend)
     optimizer = case.make(params)
     give_grads(params)
@@ -138,6 +145,43 @@ def test_an_id_outside_the_table(case, backend, wild):
         optimizer.check_indices = False
         optimizer.step()
         assert (table.cpu() != before["1.param"]).any(1).nonzero().tolist() == [[3]]
+
+
+@both
+def test_a_table_serves_later_gradients_of_about_its_size(case, native):
+    params = make_params([(300, 128), (300, 20)], native, torch.float64 if native.name != "mps" else torch.float32)
+    optimizer = case.make(params, max_grad_norm=1.0)
+    tables = []
+    for counts in [(900, 900), (900, 900), (600, 899), (900, 530), (2000, 900), (2000, None), (1500, None), (3, 3)]:
+        fresh = copy.deepcopy(optimizer)
+        for param, twin, count in zip(params, fresh.param_groups[0]["params"], counts, strict=True):
+            twin.grad = param.grad = count and sparse_grad(param, skewed_ids(count, 300)) * 0.1
+        fresh.step()
+        with mock.patch.object(TableLaunch, "__init__", autospec=True, side_effect=TableLaunch.__init__) as made:
+            optimizer.step()
+        tables.append(made.call_count)
+        assert_same_bits([everything(optimizer), optimizer.grad_norm], [everything(fresh), fresh.grad_norm])
+    native.assert_ran(optimizer)
+    assert tables == ([0] * 8 if native.name == "mps" else [1, 0, 0, 0, 1, 1, 0, 1])
+
+
+def test_nothing_of_a_sparse_gradient_outlives_its_step(native):
+    (table,) = make_params([(300, 8)], native)
+    optimizer, made = ops.SparseAdam([table]), []
+
+    def sort(ids, real=torch.Tensor.sort, **options):
+        results = real(ids, **options)
+        made.extend(weakref.ref(each.untyped_storage()) for each in results)
+        return results
+
+    for _ in range(2):
+        table.grad = sparse_grad(table, skewed_ids(500, 300))
+        made.append(weakref.ref(table.grad._values().untyped_storage()))
+        with mock.patch.object(torch.Tensor, "sort", sort):
+            optimizer.step()
+        optimizer.zero_grad()
+        assert len(made) >= 3 and not any(each() is not None for each in made)
+    native.assert_ran(optimizer)
 
 
 def caffe2_operands(backend, row_wise=False):

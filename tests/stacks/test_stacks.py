@@ -105,3 +105,9 @@ def test_the_training_benchmark_compares_equal_work(tmp_path):
     results = json.loads((tmp_path / "results.json").read_text())["rows"]
     theirs, ours = ([row["loss"] for row in results if row["optimizer"] == name] for name in ("torch fused", "opforge"))
     assert len(ours) == 2 and ours == pytest.approx(theirs, abs=1e-3)
+
+
+def test_the_quality_benchmark_watches_the_examples_training(tmp_path):
+    run_script("benchmarks/quality.py", "--gradients=transformer", "--steps=5", "--json", tmp_path / "results.json")
+    (row,) = json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert 0 < row["error"]["opforge"] < 0.1

@@ -82,6 +82,10 @@ class Launch(ABC):
         Pass 0 counts the step. An index past the last pass gives the update of a step that another launch has counted.
         """
 
+    def vouches_for_ids(self) -> bool:
+        """Whether all of its row ids are known to lie in their tables. It may wait for the device."""
+        return not self.variant.rows
+
     def clip(self, measures: Tensor, limit: float, scaling: Tensor | None, record: Tensor) -> Tensor:
         """The control of a step whose gradients' measures these are, given that of any loss scaling.
 

@@ -1,6 +1,7 @@
 """The host side of the CUDA driver."""
 
 import ctypes
+import functools
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,8 +13,10 @@ from torch import Tensor
 from ....op_builder.toolchains.base import Toolchain
 from ....op_builder.toolchains.cuda_module import CudaModule, toolchain_for
 from ....torch_private import current_cuda_stream
+from ..capture import is_capturing
 from ..columns import Columns
 from ..settings import Settings
+from ..streams import current_stream
 from .base import Done
 from .compiled import CompiledDriver
 from .table import TableLaunch
@@ -26,11 +29,23 @@ _COLUMNS_PER_THREAD = 4
 _SMALL_PARCEL_BYTES = 8 * 500
 _LARGE_PARCEL_BYTES = 8 * 4090
 
+_NARROWING = struct.Struct("=2Q2qQ")
 _OneArgument = ctypes.c_char_p * 1
+
+
+@functools.cache
+def _stray_flag(device: torch.device) -> Tensor:
+    """Kernels set it when they meet a row id outside its table.
+
+    It is never cleared or freed, so no thread can miss it and no late kernel can write into another's memory. Once it
+    is set, steps check their ids with torch, which takes longer.
+    """
+    return torch.zeros((), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
 
 
 class CudaLaunch(TableLaunch):
     backend = "cuda"
+    _ids_seen: torch.cuda.Event | None = None
 
     def __init__(self, library: Any, operands: Columns, ratios: Tensor | None) -> None:
         super().__init__(library, operands, ratios)
@@ -51,10 +66,30 @@ class CudaLaunch(TableLaunch):
     def strips_for(self, width: int) -> int:
         return -(-width // (THREADS * _COLUMNS_PER_THREAD)) if self.program.has_columns else 0
 
+    def narrowed(self, ids: Tensor, table_rows: int) -> Tensor:
+        """One kernel in place of torch's two, and of the three of a range check."""
+        if ids.dtype != torch.int64 or not ids.is_contiguous() or ids.is_neg():
+            ids = ids.new_empty(ids.shape, dtype=torch.int64).copy_(ids)
+        result = torch.empty_like(ids, dtype=torch.int32)
+        is_watched = not is_capturing()
+        flag = _stray_flag(self.device).data_ptr() if is_watched else 0
+        if count := result.numel():
+            argument = _OneArgument(_NARROWING.pack(ids.data_ptr(), result.data_ptr(), count, table_rows, flag))
+            self.library.launch("narrow", (-(-count // THREADS), 1, 1), (THREADS, 1, 1), argument)
+        if is_watched and ids.is_cuda:
+            # Before the sort, which keeps the GPU busy while the host learns of the ids and launches the update.
+            self._ids_seen = current_stream(self.device.index).record_event(self._ids_seen)
+        return result
+
+    def vouches_for_ids(self) -> bool:
+        if self._ids_seen is not None:
+            self._ids_seen.synchronize()
+        return not (self.variant.rows and (is_capturing() or _stray_flag(self.device).item()))
+
     def configure(self, settings: Sequence[Settings], step: int) -> None:
         if (stream := current_cuda_stream(self.device.index)) not in self._streams:
             # Or the allocator could hand the table out again while this stream still reads it.
-            for tensor in (self.memory, *self.held, *([] if self.ratios is None else [self.ratios])):
+            for tensor in (self.memory, *self.scratch, *([] if self.ratios is None else [self.ratios])):
                 tensor.record_stream(torch.cuda.current_stream(self.device))
             self._streams.add(stream)
         super().configure(settings, step)

@@ -18,7 +18,7 @@ from ....rules.program import Program
 from ..columns import Columns
 from ..norms import CLIP_EPS
 from ..operands import Operands
-from ..rows import row_scratch, row_shape
+from ..rows import narrowed, row_scratch, row_shape
 from ..settings import Settings, rate_for
 from .base import Done, Launch, Task
 
@@ -47,24 +47,20 @@ class TableLaunch(Launch):
         super().__init__(library, operands, ratios)
         program = self.program
         self.tensor_count = count = len(operands)
-        self.element_count = 0
-        self.held: list[Tensor] = []
-        """Scratch memory, and gradients that were made for this step."""
-        self.grad_addresses = array("Q", (0 if it.grad is None else it.grad.data_ptr() or NO_MEMORY for it in operands))
         self.kernels, self._passes = _kernels(program, self.variant, self.backend)
         self._math_dtype = getattr(torch, self.variant.math_dtype)
-        self._has_tiles = self._owners_found = False
+        self._owners_found = False
         self._step = 0
         self._packed = _Packed(None, b"", b"", [])
         self._uploaded: tuple[bytes, ...] = ()
 
-        chunk_counts, rows, self.column_sums = zip(*map(self._lay_out, operands), strict=True)
-        *first_chunks, self.chunk_count = accumulate(chunk_counts, initial=0)
+        self._chunk_counts, rows = self._take(operands)
+        *first_chunks, self.chunk_count = accumulate(self._chunk_counts, initial=0)
         groups = [(each.member.group, each.member.exempt_from_decay) for each in operands]
         self._groups = {group: slot for slot, group in enumerate(dict.fromkeys(groups))}
         pack = struct.Struct(f"={4 + 2 * max(1, len(program.slots))}Q2q3d4I").pack
         entries = zip(operands, first_chunks, map(self._groups.__getitem__, groups), strict=True)
-        self._constant = (b"".join(pack(*_tensor_entry(*entry)) for entry in entries), b"".join(rows))
+        self._constant = (b"".join(pack(*_tensor_entry(*entry)) for entry in entries), rows)
         # In the order of Job. The host writes the first five, with no gaps, so that neighbours travel together.
         written = [*map(len, self._constant), 8 * count, _RATE.size * len(self._groups)]
         written.append(8 * (1 + max(1, program.number_count)) * len(self._groups))
@@ -84,6 +80,19 @@ class TableLaunch(Launch):
         self._base = self.memory.data_ptr()
         addresses = [self._base + offset for offset in (*self._offsets, *starts)]
         self._job_head = struct.pack("=10Q2q", *addresses, _address(ratios), count, self.chunk_count)
+
+    def renew(self, operands: Columns) -> bool:
+        """Takes a later step's sparse gradients, unless the table is too small for them, or twice as large as needed.
+
+        The chunks that are left over find no rows, and add zeros to any sum.
+        """
+        if operands.indices != self.indices or not all(map(self._has_room_for, operands, self._chunk_counts)):
+            return False
+        self._constant = (self._constant[0], self._take(operands)[1])
+        return True
+
+    def narrowed(self, ids: Tensor, table_rows: int) -> Tensor:
+        return narrowed(ids, table_rows)
 
     @abstractmethod
     def positions_per_chunk(self, width: int, band_rows: int) -> int: ...
@@ -161,17 +170,32 @@ class TableLaunch(Launch):
         self.write(self._base + self._offsets[changed[0]], b"".join(sections[changed[0] : changed[-1] + 1]))
         self._uploaded = sections
 
+    def _has_room_for(self, operands: Operands, chunks: int) -> bool:
+        rows, ids = operands.member.rows, operands.ids
+        if rows is None or ids is None or not rows.width:
+            return False
+        room = chunks * self.positions_per_chunk(rows.width, 1)
+        return room // 2 <= ids.numel() <= room
+
+    def _take(self, operands: Columns) -> tuple[Sequence[int], bytes]:
+        """Each one's count of chunks, and their Rows."""
+        self.element_count, self._has_tiles = 0, False
+        self.scratch: list[Tensor] = []
+        """Memory that the Rows point to."""
+        self.grad_addresses = array("Q", [0 if it is None else it.data_ptr() or NO_MEMORY for it in operands.grads])
+        chunk_counts, rows, self.column_sums = zip(*map(self._lay_out, operands), strict=True)
+        return chunk_counts, b"".join(rows)
+
     def _lay_out(self, operands: Operands) -> tuple[int, bytes, Tensor | None]:
         """Its count of chunks, its entry among the Rows, and its column sums."""
-        if self.kind.transient and operands.grad is not None:
-            self.held.append(operands.grad)
         if (rows := operands.member.rows) is None:
             self.element_count += operands.param.numel()
             return -(-operands.param.numel() // CHUNK_ELEMENTS[self.backend]), b"", None
         shape = row_shape(rows, operands.ids, self.program.has_columns)
         column_sums = [measure.column_sums for measure in self.program.measures]
-        scratch = row_scratch(shape, operands.ids, column_sums, self._math_dtype, self.device)
-        self.held += [tensor for tensor in scratch if tensor is not None]
+        ids = None if operands.ids is None else self.narrowed(operands.ids, shape.table_rows)
+        scratch = row_scratch(shape, ids, column_sums, self._math_dtype, self.device)
+        self.scratch += [tensor for tensor in scratch if tensor is not None]
         self._has_tiles |= scratch.ids is not None and scratch.partials is not None
         self.element_count += shape.count * shape.width
         per_chunk = self.positions_per_chunk(max(shape.width, 1), shape.band_rows)
@@ -179,7 +203,7 @@ class TableLaunch(Launch):
         if strips:
             per_row = self.program.row_mean_count + len(self.program.slots_per("row"))
             row_values = torch.empty(shape.table_rows * per_row, dtype=self._math_dtype, device=self.device)
-            self.held.append(row_values)
+            self.scratch.append(row_values)
         return (
             -(-shape.positions // per_chunk) * max(1, strips),
             _ROWS.pack(*map(_address, scratch), *shape, per_chunk, max(1, strips), _address(row_values)),

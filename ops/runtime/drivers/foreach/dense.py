@@ -12,6 +12,7 @@ from ..... import torch_private
 from .....rules.blocks import BLOCK
 from .....rules.noise import signed
 from ...columns import Columns
+from ...operands import Kind
 from ..base import constants
 from .batches import Batch, headers_of, names_of, untracked
 from .cutting import cut, cut_at_blocks
@@ -42,9 +43,9 @@ class Pieces(NamedTuple):
 class DenseBatch(Batch):
     """Pieces of neighbouring operands, gathered and scattered with one call for all of them."""
 
-    def __init__(self, pieces: Pieces) -> None:
+    def __init__(self, pieces: Pieces, kind: Kind) -> None:
         self._owners, self._starts, self._sizes, self._views = pieces
-        self._device = self._views["param"][0].device
+        self._device, self._kind = kind.device, kind
         self._is_flat = _are_flat(self._views["param"])
         self.shape = (sum(self._sizes),)
 
@@ -57,7 +58,8 @@ class DenseBatch(Batch):
 
     def writer(self, name: str, values: Tensor) -> Callable[[], object]:
         targets = self._views[name]
-        sizes, is_negated = list(map(Tensor.numel, targets)), any(map(Tensor.is_neg, targets))
+        sizes = list(map(Tensor.numel, targets)) if self._kind.variant.blocked else self._sizes  # headers have fewer
+        is_negated = not self._kind.addressable and any(map(Tensor.is_neg, targets))
         # This makes no Python object for each piece. But some of torch's dispatch modes take `out` for one tensor.
         if self._is_flat and len(targets) > 1 and not (is_negated or torch_private.dispatch_mode_count()):
             return partial(torch.split_with_sizes_copy, values, sizes, out=targets)
@@ -109,11 +111,11 @@ def dense_batches(operands: Columns, limit: int) -> Iterator[Batch]:
     first = total = 0
     for at, (start, size) in enumerate(zip(pieces.starts, pieces.sizes, strict=True)):
         if total and (total + size > limit or start or (has_blocks and total % BLOCK)):
-            yield DenseBatch(pieces.part(slice(first, at)))
+            yield DenseBatch(pieces.part(slice(first, at)), operands.kind)
             first, total = at, 0
         total += size
     if total:
-        yield DenseBatch(pieces.part(slice(first, None)))
+        yield DenseBatch(pieces.part(slice(first, None)), operands.kind)
 
 
 def _pieces(operands: Columns, limit: int) -> Pieces:

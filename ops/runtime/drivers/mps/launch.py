@@ -13,7 +13,7 @@ from .....rules.formats import Variant
 from .....rules.program import Program
 from ...columns import Columns
 from ...operands import Operands
-from ...rows import TILE, RowScratch, RowShape, row_scratch, row_shape
+from ...rows import TILE, RowScratch, RowShape, narrowed, row_scratch, row_shape
 from ...settings import Settings, rate_for
 from ..base import Launch, Task, at_once, calling
 
@@ -50,6 +50,10 @@ def _shape_of(operands: Operands) -> RowShape:
     return _NO_ROWS if rows is None else row_shape(rows, operands.ids, operands.member.kind.program.has_columns)
 
 
+def _ids_of(operands: Operands, shape: RowShape) -> Tensor | None:
+    return None if operands.ids is None else narrowed(operands.ids, shape.table_rows)
+
+
 def _team_size(width: int) -> int:
     return min(1 << max(0, width - 1).bit_length(), _LARGEST_TEAM)
 
@@ -73,7 +77,7 @@ class MetalLaunch(Launch):
         self._placeholders: dict[tuple[int, torch.dtype], Tensor] = {}
         column_sums = [measure.column_sums for measure in program.measures]
         self._scratch = [
-            row_scratch(shape, each.ids, column_sums, torch.float32, self.device)
+            row_scratch(shape, _ids_of(each, shape), column_sums, torch.float32, self.device)
             if groups and shape.width
             else _NO_SCRATCH
             for each, shape, groups in zip(operands, self._shapes, self._groups, strict=True)
