@@ -1,7 +1,9 @@
 """Sparse gradients, and Caffe2's operators."""
 
 import copy
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -130,8 +132,8 @@ def test_runs_repeat_bit_for_bit(case, backend):
 
 @both
 @pytest.mark.parametrize("wild", [-1, 20, 2**32 + 1])
-def test_an_id_outside_the_table(case, backend, wild):
-    cuda._stray_flag.cache_clear()  # once it is set, torch makes the check in place of the kernel
+def test_an_id_outside_the_table(case, backend, wild, monkeypatch):
+    monkeypatch.setattr(cuda, "_stray_flags", {})  # once a flag is set, torch makes the check in place of the kernel
     dense, table = params = make_params([(5,), (20, 8)], backend)
     optimizer = case.make(params)
     give_grads(params)
@@ -145,6 +147,20 @@ def test_an_id_outside_the_table(case, backend, wild):
         optimizer.check_indices = False
         optimizer.step()
         assert (table.cpu() != before["1.param"]).any(1).nonzero().tolist() == [[3]]
+
+
+def test_threads_that_come_at_once_watch_one_flag_for_stray_ids(monkeypatch):
+    both_allocating, zeros = threading.Barrier(2, timeout=60), torch.zeros
+
+    def zeros_in_step(*arguments, **options):
+        both_allocating.wait()
+        return zeros(*arguments, **options)
+
+    monkeypatch.setattr(cuda, "_stray_flags", {})
+    monkeypatch.setattr(torch, "zeros", zeros_in_step)
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(cuda._stray_flag, [torch.device("cpu")] * 2)
+    assert first is second
 
 
 @both

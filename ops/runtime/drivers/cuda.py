@@ -1,7 +1,6 @@
 """The host side of the CUDA driver."""
 
 import ctypes
-import functools
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,16 +30,19 @@ _LARGE_PARCEL_BYTES = 8 * 4090
 
 _NARROWING = struct.Struct("=2Q2qQ")
 _OneArgument = ctypes.c_char_p * 1
+_stray_flags: dict[torch.device, Tensor] = {}
 
 
-@functools.cache
 def _stray_flag(device: torch.device) -> Tensor:
     """Kernels set it when they meet a row id outside its table.
 
     It is never cleared or freed, so no thread can miss it and no late kernel can write into another's memory. Once it
     is set, steps check their ids with torch, which takes longer.
     """
-    return torch.zeros((), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+    if device not in _stray_flags:  # functools.cache would give two threads that come at once a flag each
+        flag = torch.zeros((), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
+        _stray_flags.setdefault(device, flag)
+    return _stray_flags[device]
 
 
 class CudaLaunch(TableLaunch):
