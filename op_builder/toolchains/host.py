@@ -96,9 +96,16 @@ def command_fingerprint(command: Sequence[str]) -> str:
         if program is None or not os.access(program, os.R_OK):
             digest.update(os.fsencode(word))
             continue
-        with open(program, "rb") as file:
-            digest.update(b"%d " % os.fstat(file.fileno()).st_size + file.read(_FINGERPRINT_BYTES))
+        status = os.stat(program)
+        digest.update(_program_digest(program, status.st_size, (status.st_ino, status.st_mtime_ns, status.st_ctime_ns)))
     return digest.hexdigest()[:24]
+
+
+@functools.lru_cache(maxsize=32)
+def _program_digest(program: str, size: int, version: tuple[int, ...]) -> bytes:
+    """Every new optimizer asks, and reading takes milliseconds. Another `version` has the file read again."""
+    with open(program, "rb") as file:
+        return hashlib.sha256(b"%d " % size + file.read(_FINGERPRINT_BYTES)).digest()
 
 
 def why_probe_fails(source: str, flags: Sequence[str]) -> str | None:
