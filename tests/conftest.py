@@ -3,35 +3,13 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support.backends import BACKENDS, CUDA_STAND_IN
+from support.backends import BACKENDS
+from support.selection import is_left_out
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=20, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-
-# Files and tests that would be slow on the CUDA stand-in, and reach no CUDA code that the others miss.
-NOT_ON_THE_CUDA_STAND_IN = {
-    "test_bad_input.py",
-    "test_calls_grow_no_faster_than_the_tensors",
-    "test_checkpoints.py",
-    "test_compact_checkpoints.py",
-    "test_a_compiled_training_step_equals_eager_and_compiles_once",
-    "test_ten_thousand_steps_in_flat_memory",
-    "test_tensors_larger_than_a_fallback_batch",
-    "test_thousands_of_compact_tensors_in_backward",
-    "test_twenty_thousand_tensors",
-}
-# What these check is decided before a driver is reached, and each variant costs a stand-in a build.
-ON_STAND_INS_ONLY_IF_THOROUGH = {
-    "test_a_random_sequence",
-    "test_every_rule_and_format",
-    "test_follows_torch",
-    "test_format_2_opens_whole_and_takes_the_same_next_step",
-    "test_it_is_copied_and_resumes_bit_for_bit",
-    "test_peer_checkpoints.py",
-    "test_steps_and_checkpoints_in_both_directions",
-}
 
 
 def pytest_addoption(parser):
@@ -45,22 +23,7 @@ def thorough(request):
 
 
 def pytest_collection_modifyitems(config, items):
-    def is_left_out(item):
-        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        on_the_stand_in = any(value is CUDA_STAND_IN for value in parameters)
-        names = {item.path.name, item.originalname}
-        if item.path.parent.name == "windows":
-            return not config.getoption("wine")
-        if on_the_stand_in and names & NOT_ON_THE_CUDA_STAND_IN:
-            return True
-        is_lean, on_any_stand_in = (
-            any(getattr(each, name, 0) is True for each in parameters) for name in ("lean", "is_stand_in")
-        )
-        dtypes = {value for value in parameters if isinstance(value, torch.dtype)}
-        is_extra = (is_lean and dtypes - {torch.float32}) or names & ON_STAND_INS_ONLY_IF_THOROUGH
-        return on_any_stand_in and is_extra and not config.getoption("thorough")
-
-    items[:] = [item for item in items if not is_left_out(item)]
+    items[:] = [item for item in items if not is_left_out(item, config)]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,6 +9,7 @@ each rank runs all the checks in order. To run some of them by hand:
 import argparse
 import contextlib
 import datetime
+import gc
 import importlib
 import multiprocessing.connection
 import os
@@ -137,6 +138,7 @@ def main():
     members = vars(importlib.import_module(options.module))
     checks = [check for name, check in members.items() if name.startswith("check_") and options.only in name]
     assert checks
+    gc.freeze()  # or each rank's collector walks, and so copies, all that was imported
     for world in options.worlds:
         _launch(checks, world, options.device, options.folder.absolute())
 
