@@ -42,9 +42,9 @@ ONLY_IF_THOROUGH = (
     r"test_it_averages_what_was_stored_and_changes_nothing_else\[metal_stand_in",
     r"test_moments_decay_by_less_than_a_code_a_step\[foreach",
     r"test_stepping_in_backward_with_offload_gives_the_same_bits\[.*foreach(?<!gpu_foreach)",
-    r"test_ten_thousand_steps_in_flat_memory\[(cpu-compact|metal_stand_in)",
-    # GCC still builds every level, and each compiler a level.
-    r"test_every_level_and_compiler\[(baseline-(clang|zig)|avx512-clang|avx2-zig)",
+    r"test_ten_thousand_steps_in_flat_memory\[cpu-compact",
+    # GCC still builds every level, and every compiler builds AVX2.
+    r"test_every_level_and_compiler\[(baseline-(clang|zig)|avx512-clang)",
     # Metal 3.0 lacks only bfloat, and Adam has every format.
     r"test_every_variant_is_valid_and_has_the_kernels_that_the_host_calls\[300-(?!fused_adam\])",
     # More wheels and torch extensions, beside those of test_installing.py and test_extensions.py.
