@@ -27,6 +27,9 @@ add_to_each: Callable[[Sequence[Tensor], Sequence[int]], object] = torch._foreac
 increment_versions: Callable[[Sequence[Tensor]], None] = torch._C._increment_version
 """What torch.autograd.graph.increment_version calls."""
 
+inference_mode: Callable[[bool], contextlib.AbstractContextManager[None]] = torch._C._InferenceMode
+"""Unlike torch.inference_mode, it is left in C, so an interrupt cannot keep the thread in it."""
+
 dispatch_mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
 has_function_mode: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing

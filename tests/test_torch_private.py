@@ -20,6 +20,12 @@ def test_foreach_operations():
     assert [each.tolist() for each in targets] == [[2, 2], [3]]
 
 
+def test_inference_mode():
+    with torch_private.inference_mode(True):
+        assert torch.is_inference_mode_enabled()
+    assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def test_the_records_of_tensors():
     assert torch_private.most_dims_in_record(torch_private.tensor_places()) == 5
     tensor = torch.zeros(2)

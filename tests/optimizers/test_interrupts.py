@@ -13,6 +13,7 @@ from support.cases import ADAMW, CASE, over
 from support.checking import assert_same_bits, everything, make_params, run_steps
 
 import opforge
+from opforge import torch_private
 
 PACKAGE = str(Path(opforge.__file__).parent)
 
@@ -121,6 +122,28 @@ def test_an_interrupted_step_happens_whole_or_not_at_all(case, backend, replans)
         assert torch.is_grad_enabled()
         happened.add(whole)
     assert happened == {False, True}
+
+
+@pytest.mark.parametrize("failing", range(4), ids=["weights", "exp_avg", "exp_avg_sq", "step"])
+def test_a_write_that_fails_once_in_the_fallback_updates_no_weight_twice(failing, monkeypatch):
+    def stepped(copy_each):
+        param = torch.nn.Parameter(torch.arange(4.0))
+        param.grad, optimizer = torch.ones(4), ADAMW.make([param])
+        monkeypatch.setattr(torch_private, "copy_each", copy_each)
+        with contextlib.suppress(torch.OutOfMemoryError):
+            optimizer.step()
+        assert optimizer.backends == {"foreach"}
+        return everything(optimizer)
+
+    def fail_once(targets, sources):
+        if next(calls) == failing:
+            raise torch.OutOfMemoryError
+        copy_each(targets, sources)
+
+    monkeypatch.setenv("OPFORGE_FALLBACK", "always")
+    calls, copy_each = itertools.count(), torch_private.copy_each
+    assert_same_bits(stepped(fail_once), stepped(copy_each))
+    assert next(calls) > 4  # one has failed and been repeated
 
 
 def is_drivers(line):

@@ -40,6 +40,29 @@ def test_a_negative_bit_at_the_same_address_is_noticed(backend, describer, name)
     checked.step({"foreach"})
 
 
+def moved_in_inference_mode(tensor):
+    with torch.inference_mode():
+        return tensor.clone()
+
+
+@each_rule
+@pytest.mark.parametrize("replace", [moved_in_inference_mode, torch.nn.Parameter])
+def test_state_that_torch_would_not_write_in_place_steps_as_any_other(case, backend, replace):
+    if backend.is_stand_in:
+        pytest.skip("kernels see only addresses")
+    results = []
+    for change in (replace, torch.clone):
+        torch.manual_seed(0)
+        optimizer = case.make(make_params([(6, 5), (3, 4)], backend))
+        run_steps(optimizer, 1)
+        for state in optimizer.state.values():
+            state.update({key: change(value) for key, value in state.items()})
+        run_steps(optimizer, 2, 1)
+        backend.assert_ran(optimizer)
+        results.append(everything(optimizer))
+    assert_same_bits(*results)
+
+
 def test_gradients_that_come_and_go_cost_no_new_plan(backend, monkeypatch):
     params = make_params([(5,)] * 12, backend, torch.bfloat16)
     checked = Checked(ADAMW, backend, params, master_weights=True).run(1, grad_dtype=torch.float32)

@@ -27,6 +27,22 @@ CPU_BATCH_BYTES = 1 << 19
 GPU_BATCH_BYTES = 1 << 23
 """Of each temporary. A built-in rule has fewer than 32 at once, which keeps them under 256 MB."""
 
+Writes = list[Callable[[], object]]
+
+
+def _storing(find_writes: Callable[..., Writes], *arguments: Any) -> Task:
+    """If a write fails and the task starts again, it must not compute a second update from the half that was stored."""
+    writes: Writes = []
+
+    def task(done: Done) -> None:
+        if not writes:
+            writes.extend(find_writes(*arguments))
+        # Kernels write to any tensor. Outside this mode, torch refuses those made in it, and those that require grad.
+        with torch_private.inference_mode(True):
+            at_once(*writes, done, writes.clear)
+
+    return task
+
 
 class FallbackLaunch(Launch):
     """Lives for one step. Its operands are of one group, and all have a gradient."""
@@ -56,7 +72,7 @@ class FallbackLaunch(Launch):
         self._multiplier = own.grad_multiplier
         self._counters = self._operands.state.get("step", [])
         steps = (
-            torch.stack(self._counters) + 1
+            torch.stack(self._counters).detach() + 1
             if self._counters
             else self._zeros(len(self._operands), dtype=self._wide) + step
         )
@@ -91,7 +107,8 @@ class FallbackLaunch(Launch):
         batches = list(self._batches)
         for column in self.program.slots_per("column")[:1]:
             batches += [ColumnBatch(at, each) for at, each in enumerate(self._operands) if each.slots[column].numel()]
-        return [prepare, *(partial(self._update, batch, control) for batch in batches), partial(self._finish, control)]
+        updates = (_storing(self._update, batch, control) for batch in batches)
+        return [prepare, *updates, _storing(self._finish, control)]
 
     def _prepare(self, index: int, done: Done) -> None:
         self._tensor_state, self._ratio = self._evaluator.prepare(self._inputs._replace(sums=self.sums[:index]))
@@ -115,7 +132,7 @@ class FallbackLaunch(Launch):
             self.sums[index].copy_(torch.stack(list(map(self._joined, parts, is_norm)), dim=1))
         done()
 
-    def _update(self, batch: Batch, control: Tensor | None, done: Done) -> None:
+    def _update(self, batch: Batch, control: Tensor | None) -> Writes:
         elements, keys, results = self._elements(batch, control), self.kind.keys, {}
         places = functools.cache(
             lambda: ((batch.spread(self._noise_keys[0]), batch.spread(self._noise_keys[1])), batch.indices())
@@ -158,20 +175,20 @@ class FallbackLaunch(Launch):
                 values = torch.where(control[1] != 0, batch.read(name), values)
             # A rule may return one of its inputs, whose memory is about to be written.
             writes.append(batch.writer(name, values.clone() if batch.aliases(values) else values))
-        at_once(*writes, done)
+        return writes
 
-    def _finish(self, control: Tensor | None, done: Done) -> None:
-        """Stores what each operand has one of."""
+    def _finish(self, control: Tensor | None) -> Writes:
+        """Of what each operand has one of."""
         results = [(self._counters, self._inputs.step)] if self._counters else []
         results += [(untracked(self._operands.slot(at)), new) for at, new in self._tensor_state.items()]
         if self.ratios is not None:
             results.append(([self.ratios[index] for index in self.indices], self._ratio))
-        writes = []
+        writes: Writes = []
         for targets, new in results:
             values = as_tensor(new, self._wide, self.device).to(targets[0].dtype).expand(len(targets))
             values = values if control is None else torch.where(control[1] != 0, torch.stack(targets), values)
             writes.append(partial(torch_private.copy_each, targets, values.unbind()))
-        at_once(*writes, done)
+        return writes
 
     def _elements(self, batch: Batch, control: Tensor | None) -> Elements:
         @functools.cache
