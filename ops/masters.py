@@ -15,7 +15,7 @@ from ..rules.blocks import HALFWAY
 from ..rules.formats import LOW_KEY, Mastered, Plain, Split, Stochastic
 from ..rules.noise import key_of
 from .encoding import PIECE
-from .runtime.drivers.base import Done, Task, at_once
+from .runtime.drivers.base import Task, Writes, storing
 from .runtime.drivers.foreach.cutting import cut
 from .runtime.operands import FORMAT_OF
 
@@ -80,7 +80,7 @@ def keep_remainder(param: Tensor, master: Tensor, rounding: int, low: Tensor) ->
 def moving(param: Tensor, kept: Tensor | None, rounding: int, target: Tensor, share: float) -> Iterator[Task]:
     """Tasks that move the weights, and any master or remainder that is `kept`, by a share of the way to `target`."""
 
-    def move(views: tuple[Tensor, ...], done: Done) -> None:
+    def move(views: tuple[Tensor, ...]) -> Writes:
         own, goal, *part = views
         start = whole(own, part[0], rounding) if part else own.to(torch.promote_types(own.dtype, torch.float32))
         moved = start + share * (goal - start)
@@ -90,9 +90,9 @@ def moving(param: Tensor, kept: Tensor | None, rounding: int, target: Tensor, sh
         elif part:
             results = [torch.empty_like(own), torch.empty_like(part[0])]
             split(moved, *results)
-        at_once(*(partial(each.copy_, new) for each, new in zip((own, *part), results, strict=True)), done)
+        return [partial(each.copy_, new) for each, new in zip((own, *part), results, strict=True)]
 
-    return (partial(move, views) for views in _pieces(param, target, *([] if kept is None else [kept])))
+    return (storing(move, views) for views in _pieces(param, target, *([] if kept is None else [kept])))
 
 
 def _split(low: Tensor) -> Split:

@@ -97,3 +97,20 @@ def test_train_undoes_eval_where_two_parameters_share_memory(backend):
     optimizer.eval()
     optimizer.train()
     assert_close([param], [before])
+
+
+@pytest.mark.parametrize("options", [{"master_weights": True}, {"master_bits": 24}], ids=str)
+def test_eval_moves_the_weights_once_with_masters_made_in_inference_mode(options):
+    results = []
+    for in_inference_mode in (True, False):
+        torch.manual_seed(0)
+        optimizer = ops.AdamWScheduleFree([torch.nn.Parameter(torch.randn(33).bfloat16())], **OPTIONS | options)
+        optimizer.train()
+        run_steps(optimizer, 5)
+        with torch.inference_mode(in_inference_mode):
+            for state in optimizer.state.values():
+                state.update({key: value.clone() for key, value in state.items()})
+        optimizer.eval()
+        assert not optimizer.param_groups[0]["train_mode"]
+        results.append(everything(optimizer))
+    assert_same_bits(*results)

@@ -19,6 +19,7 @@ from ..operands import Operands
 from ..settings import Settings
 
 Done = Callable[[], object]
+Writes = list[Callable[[], object]]
 Task = Callable[[Done], None]
 """A piece of a step. It changes the user's tensors, and calls its argument, in one `at_once`. Until then it can be
 interrupted and started again."""
@@ -32,6 +33,20 @@ def at_once(*calls: Callable[[], object]) -> None:
 def calling(call: Callable[[], object]) -> Task:
     """The task that makes one call straight into torch."""
     return lambda done: at_once(call, done)
+
+
+def storing(find_writes: Callable[..., Writes], *arguments: Any) -> Task:
+    """If a write fails and the task starts again, it must not compute a second update from the half that was stored."""
+    writes: Writes = []
+
+    def task(done: Done) -> None:
+        if not writes:
+            writes.extend(find_writes(*arguments))
+        # Kernels write to any tensor. Outside this mode, torch refuses those made in it, and those that require grad.
+        with torch_private.inference_mode(True):
+            at_once(*writes, done, writes.clear)
+
+    return task
 
 
 def constants(values: Sequence[int], device: torch.device, dtype: torch.dtype = torch.int32) -> Tensor:

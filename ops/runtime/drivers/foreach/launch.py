@@ -15,7 +15,7 @@ from .....rules.formats import Plain, Split
 from ... import norms
 from ...columns import Columns
 from ...settings import Settings, rate_for, wide_dtype
-from ..base import Done, Launch, Task, at_once, constants
+from ..base import Done, Launch, Task, Writes, constants, storing
 from .batches import Batch, untracked
 from .dense import dense_batches
 from .evaluator import ClassEvaluator, Elements, Evaluator, TensorInputs
@@ -26,22 +26,6 @@ CPU_BATCH_BYTES = 1 << 19
 """Of each temporary, so that they stay in the cache."""
 GPU_BATCH_BYTES = 1 << 23
 """Of each temporary. A built-in rule has fewer than 32 at once, which keeps them under 256 MB."""
-
-Writes = list[Callable[[], object]]
-
-
-def _storing(find_writes: Callable[..., Writes], *arguments: Any) -> Task:
-    """If a write fails and the task starts again, it must not compute a second update from the half that was stored."""
-    writes: Writes = []
-
-    def task(done: Done) -> None:
-        if not writes:
-            writes.extend(find_writes(*arguments))
-        # Kernels write to any tensor. Outside this mode, torch refuses those made in it, and those that require grad.
-        with torch_private.inference_mode(True):
-            at_once(*writes, done, writes.clear)
-
-    return task
 
 
 class FallbackLaunch(Launch):
@@ -107,8 +91,8 @@ class FallbackLaunch(Launch):
         batches = list(self._batches)
         for column in self.program.slots_per("column")[:1]:
             batches += [ColumnBatch(at, each) for at, each in enumerate(self._operands) if each.slots[column].numel()]
-        updates = (_storing(self._update, batch, control) for batch in batches)
-        return [prepare, *updates, _storing(self._finish, control)]
+        updates = (storing(self._update, batch, control) for batch in batches)
+        return [prepare, *updates, storing(self._finish, control)]
 
     def _prepare(self, index: int, done: Done) -> None:
         self._tensor_state, self._ratio = self._evaluator.prepare(self._inputs._replace(sums=self.sums[:index]))
@@ -178,7 +162,7 @@ class FallbackLaunch(Launch):
         return writes
 
     def _finish(self, control: Tensor | None) -> Writes:
-        """Of what each operand has one of."""
+        """The writes of the values that each operand has one of: its step count, tensor state and ratio."""
         results = [(self._counters, self._inputs.step)] if self._counters else []
         results += [(untracked(self._operands.slot(at)), new) for at, new in self._tensor_state.items()]
         if self.ratios is not None:
