@@ -20,24 +20,13 @@ from ..options.family import Family
 from ..options.owner import params_of
 from ..options.values import Group
 from ..tensors import sharding
-from . import parking, sources
+from . import messages, parking, sources
 from .aliases import LateReads
 from .hooks import Hooks, before_each_forward
 from .parts import Parts, size_of
 from .progress import Progress, StartingOptions, arrival
 from .savings import Loss, Savings
 from .tripwire import Tripwires
-
-_NAMED_IN_MESSAGES = 3
-_FOR_SEVERAL_PASSES = (
-    "To add up several backward passes, run all but the last inside `with optimizer.accumulating():`, or use "
-    "Accelerate's accumulate(). If checkpointed segments share this weight, use use_reentrant=False, and let none read "
-    "it without a gradient. If this optimizer is no longer wanted, delete it and its scheduler."
-)
-_FOR_LATE_READS = (
-    "An earlier layer has saved it for its backward as `weight.data`, or as another tensor on its memory. Give that "
-    "layer a copy, such as `weight.detach().clone()`."
-)
 
 
 def _stream_for(tensor: Tensor) -> torch.cuda.Stream | None:
@@ -143,7 +132,7 @@ class BackwardStepper(Stepper):
             step = None
         if step is not None:
             if key in step.taken:
-                self._refuse(step, param, "has a second gradient", _FOR_SEVERAL_PASSES)
+                self._refuse(step, param, "has a second gradient", messages.FOR_SEVERAL_PASSES)
             step.bucket.pop(key, None)
             if step.arrived.pop(key, None) and not is_accumulating:
                 self._shared.add(key)
@@ -185,10 +174,7 @@ class BackwardStepper(Stepper):
         params, parts = self.options.params, self._parts
         is_same = parts is not None and len(params) == len(parts.params) and all(map(is_, params, parts.params))
         if (not is_same or len(self._hooks) != len(params)) and not self._hooks.follow(params):
-            raise RuntimeError(
-                "a newer optimizer with step_in_backward has taken over some of this one's parameters, and uses up "
-                "their gradients. Give each parameter to one such optimizer, or delete the newer one."
-            )
+            raise RuntimeError(messages.TAKEN_OVER)
         if parts is None or not is_same:
             parts = self._parts = Parts(params, self.engine.library, self.options.mode)
             self._shared &= parts.place_of.keys()
@@ -203,11 +189,11 @@ class BackwardStepper(Stepper):
         elif of_grad or "AccumulateGrad" in (torch_private.current_node() or "AccumulateGrad"):
             return
         elif not self._was_given_up(step, param):
-            self._refuse(step, param, "is needed again by backward", _FOR_SEVERAL_PASSES)
+            self._refuse(step, param, "is needed again by backward", messages.FOR_SEVERAL_PASSES)
 
     def _refuse_late_reads(self, step: Progress) -> None:
         if (param := self._late_reads.find()) is not None:
-            self._refuse(step, param, "was read again by backward", _FOR_LATE_READS)
+            self._refuse(step, param, "was read again by backward", messages.FOR_LATE_READS)
 
     def _refuse(self, step: Progress, param: Tensor, event: str, remedy: str) -> None:
         self._tripwires.disarm()
@@ -215,11 +201,8 @@ class BackwardStepper(Stepper):
         step.was_refused, param.grad = True, None
         if not step.has_ended:
             self._shared.add(id(param))
-        deed = "updated it" if any(each is param for each in self._updated(step)) else "taken its gradient"
-        raise RuntimeError(
-            f"{self._names([param])} {event}, but step_in_backward has {deed} since the last step(). {remedy} "
-            "Call step() or zero_grad() to go on."
-        )
+        was_updated = any(each is param for each in self._updated(step))
+        raise RuntimeError(messages.too_late(self._name(param), event, was_updated, remedy))
 
     def _take_bucket(self, step: Progress, parts: Parts) -> None:
         self._refuse_late_reads(step)
@@ -325,27 +308,14 @@ class BackwardStepper(Stepper):
         for param in regained:
             param.grad = None
         if was_early and was_edited:
-            raise RuntimeError(
-                "gradients were changed between backward() and step(), as clip_grad_norm_ does. But step_in_backward "
-                "had taken most of them by then, so those were not changed. To clip, pass max_grad_norm and "
-                "clipping='running' to the optimizer. Make other changes in Tensor.register_hook()."
-            )
+            raise RuntimeError(messages.EDITED_GRADIENTS)
         self._is_known_unscaled |= step.source is not None
         if step.used_early is not None and not (failed or step.was_refused):
-            warnings.warn(
-                f"{self._names([step.used_early])} or its gradient was used between backward() and step(). But "
-                "step_in_backward had taken its gradient by then, and may have updated it, so an edit of either has "
-                "not had its usual effect. Work on gradients in Tensor.register_hook(), and on weights after step().",
-                stacklevel=2,
-            )
+            warnings.warn(messages.used_early(self._name(step.used_early)), stacklevel=2)
         if was_early and begun_with.was_changed_to(
             StartingOptions.of(self._read_options()) if reads_later else options
         ):
-            warnings.warn(
-                "an option such as lr was changed between backward() and step(). With step_in_backward a step has the "
-                "values that its backward began with, so the change comes a step late. Make it before backward().",
-                stacklevel=2,
-            )
+            warnings.warn(messages.CHANGED_OPTION, stacklevel=2)
         if was_swapped:
             self._savings.warn(Loss.SWAPPED)
         elif step.source is not None and not was_early and sum(map(size_of, unreported)) > step.division.bucket_bytes:
@@ -353,11 +323,7 @@ class BackwardStepper(Stepper):
 
     def before_zero_grad(self, sets_to_none: bool) -> None:
         if not sets_to_none:
-            warnings.warn(
-                "step_in_backward frees gradients, so there are none to fill with zeros, and a parameter that gets no "
-                "new one is not updated. Use zero_grad(set_to_none=True), which has that effect in any optimizer.",
-                stacklevel=3,
-            )
+            warnings.warn(messages.NOTHING_TO_ZERO, stacklevel=3)
         with self._lock:
             if self._parts is None:
                 self._renew_hooks()
@@ -411,13 +377,7 @@ class BackwardStepper(Stepper):
 
     def _report(self, updated: Sequence[Tensor], cause: str) -> str:
         assert self._parts is not None
-        return (
-            f"{cause}. With step_in_backward, {len(updated)} of {len(self._parts.params)} parameters had been "
-            f"updated already, and stay so: {self._names(updated)}. Each parameter's "
-            "state['step'] counts its updates. A backward inside optimizer.accumulating() updates nothing."
-        )
+        return messages.partly_updated(cause, self.store.parameters(), updated, len(self._parts.params))
 
-    def _names(self, params: Sequence[Tensor]) -> str:
-        wanted = {id(param) for param in params[:_NAMED_IN_MESSAGES]}
-        labels = [each.label for each in self.store.parameters() if id(each.tensor) in wanted]
-        return ", ".join(labels) + (f" and {len(params) - len(labels)} more" if len(params) > len(labels) else "")
+    def _name(self, param: Tensor) -> str:
+        return messages.names(self.store.parameters(), [param])

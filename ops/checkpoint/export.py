@@ -44,9 +44,7 @@ def _plain_checkpoint(store: StateStore) -> dict[str, Any]:
         options = {key: value for key, value in live.items() if key not in {"params", *unwanted_options}}
         saved = {key: _on_cpu(portable(f"{key!r} of group {index}", value)) for key, value in options.items()}
         groups.append(saved | {"params": [each.position for each in own]})
-        saving.translate(store, own, groups[-1], state)
-        for parameter in () if store.options.family.saves_counts(live) else own:
-            state.get(parameter.position, {}).pop("step", None)
+        saving.translate(store, own, groups[-1], state, keeps_noise=False)
     return {"state": {key: entry for key, entry in state.items() if not _is_empty(entry)}, "param_groups": groups}
 
 

@@ -10,11 +10,11 @@ from ...formats.masters import LOW_KEY
 from ...rules.program import AVERAGE
 from ..engine.stepper import Stepper
 from ..options.description import Storage
-from ..options.family import Family, StateEntry
+from ..options.family import StateEntry
 from ..options.values import Group, portable
 from ..state import encoding
 from ..state.master_keeper import MASTER_KEYS
-from ..state.parameter import Parameter
+from ..state.parameter import Parameter, Parameters
 from ..state.store import StateStore
 from . import compact
 
@@ -44,10 +44,11 @@ def prepare(stepper: Stepper, action: str) -> None:
     store = stepper.store
     store.require_own_weights(action)
     store.listings.stop_watching()
-    for parameters in store.parameters().by_group():
-        stepped = [(each, entry) for each in parameters if "step" in (entry := store.entries.get(each.tensor, {}))]
+    parameters = store.parameters()
+    for own in parameters.by_group():
+        stepped = [(each, entry) for each in own if "step" in (entry := store.entries.get(each.tensor, {}))]
         _make_alike(store, stepped)
-    describe_groups(store)
+    _describe(store, parameters)
     if NORM_KEY in store.options.groups[0]:
         store.options.groups[0][NORM_KEY] = stepper.guard.running_norm
 
@@ -68,8 +69,11 @@ def _make_alike(store: StateStore, stepped: Sequence[tuple[Parameter, StateEntry
 
 def describe_groups(store: StateStore) -> None:
     """Puts into the live groups what a checkpoint says of them: torch reads a flattened one by the live keys."""
+    _describe(store, store.parameters())
+
+
+def _describe(store: StateStore, parameters: Parameters) -> None:
     groups, state = store.options.groups, store.entries
-    parameters = store.parameters(groups)
     is_compact = any(layout.storage.is_compact for layout in parameters.layouts) or any(
         isinstance(entry, dict) and compact.is_compact(entry) for entry in state.values()
     )
@@ -108,7 +112,7 @@ def _make_portable(store: StateStore, checkpoint: dict[str, Any]) -> dict[str, A
             if isinstance(state.get(key), dict) and compact.is_compact(state[key]):
                 state[key] = compact.packed(parameter.tensor, state[key], listings)
                 has_listings |= encoding.PHASES_KEY in state[key]
-        translate(store, parameters, group, state)
+        translate(store, parameters, group, state, keeps_noise=True)
     for key, entry in state.items():
         if isinstance(entry, dict) and not isinstance(entry.get("step"), Tensor | None):
             state[key] = entry | {"step": portable(f"the step count of parameter {key}", entry["step"])}
@@ -118,16 +122,23 @@ def _make_portable(store: StateStore, checkpoint: dict[str, Any]) -> dict[str, A
     return checkpoint | ({OPTIONS_KEY: saved} if (saved := store.options.choices.to_save()) else {})
 
 
-def translate(store: StateStore, parameters: Sequence[Parameter], saved: Group, state: dict[Any, Any]) -> None:
-    """Gives a saved group, and its entries in `state`, the keys that the family's other libraries expect."""
+def translate(
+    store: StateStore, parameters: Sequence[Parameter], saved: Group, state: dict[Any, Any], keeps_noise: bool
+) -> None:
+    """Gives a saved group, and its entries in `state`, the keys that the family's other libraries expect.
+
+    With `keeps_noise`, a step count that those libraries lack stays wherever the rounding noise follows it.
+    """
     family, keys = store.options.family, saved["params"]
-    if type(family).translate_saved is Family.translate_saved and family.saves_counts(saved):
-        return  # The entries then stay the live dictionaries, as they do in torch.
     own = {key: each for key, each in zip(keys, parameters, strict=True) if isinstance(state.get(key), dict)}
-    state |= {key: dict(state[key]) for key in own}
-    family.translate_saved(saved, [state[key] for key in own if own[key].tensor not in store.records.placeholders])
-    for key, parameter in () if family.saves_counts(saved) else own.items():
-        if not (parameter.layout.storage.is_compact or saved.get("stochastic_rounding") or parameter.draws_noise):
-            state[key].pop("step", None)
-        if not state[key]:
-            del state[key]
+    copies = {key: dict(state[key]) for key in own}
+    family.translate_saved(saved, [copies[key] for key in own if own[key].tensor not in store.records.placeholders])
+    if not family.saves_counts(saved):
+        for key, parameter in own.items():
+            is_noisy = parameter.layout.storage.is_compact or saved.get("stochastic_rounding") or parameter.draws_noise
+            if not (keeps_noise and is_noisy):
+                copies[key].pop("step", None)
+            if not copies[key]:
+                del state[key], copies[key]
+    # An entry that has lost nothing stays the live dictionary, as it does in torch.
+    state |= {key: entry for key, entry in copies.items() if len(entry) < len(state[key])}

@@ -130,7 +130,7 @@ class Family:
         """Rewrites copies of a saved group and of its state in place, before `saved` is laid over `live`."""
 
     def translate_saved(self, saved: Group, entries: list[StateEntry]) -> None:
-        """Rewrites copies of a group, and of the state that steps have made for it, in place."""
+        """Rewrites the copy of a group in place, and may drop keys from copies of the state that steps have made."""
 
 
 class SparseFamily(Family):

@@ -39,6 +39,12 @@ class Run:
             self.optimizer.zero_grad()
         return self
 
+    def step_blocks(self, inputs):
+        """A step that a CUDA graph can capture, since it makes nothing on the host."""
+        self.optimizer.zero_grad()
+        nn.Sequential(*self.model.blocks)(inputs).sum().backward()
+        self.optimizer.step()
+
     def counts(self):
         return [int(self.optimizer.state.get(param, {}).get("step", 0)) for param in self.model.parameters()]
 
@@ -48,6 +54,20 @@ def twins(case, model, mode, **options):
     other = copy.deepcopy(model)
     ordinary = Run(model, case.make(model.named_parameters(), **options))
     return ordinary, Run(other, case.make(other.named_parameters(), **options, **mode))
+
+
+def step_eagerly_and_by_graph(eager, graphed, inputs, steps):
+    """The second run takes its first step on a side stream, and the others as replays of a CUDA graph."""
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graphed.step_blocks(inputs)
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        graphed.step_blocks(inputs)
+    for _ in range(steps - 1):
+        graph.replay()
+    for _ in range(steps):
+        eager.step_blocks(inputs)
 
 
 def assert_runs_equal(first, second):

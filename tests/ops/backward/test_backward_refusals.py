@@ -4,7 +4,6 @@ import copy
 import gc
 import itertools
 import operator
-import warnings
 import weakref
 from contextlib import nullcontext
 
@@ -12,26 +11,13 @@ import pytest
 import torch
 from support.cases import ADAMW
 from support.checking import assert_same_bits
-from support.training import Model, Run, assert_runs_equal, twins
+from support.stepping_early import EAGER, assert_goes_on_as_an_ordinary_run, start
+from support.training import Model, assert_runs_equal, twins
 from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.filterwarnings("error:.*step_in_backward")
-EAGER = {"step_in_backward": True, "bucket_bytes": 1}
 first_and_later = pytest.mark.parametrize("steps", [0, 1], ids=["first_step", "later_step"])
 """The first step of an fp32 model parks its gradients, and later ones update in backward."""
-
-
-def start(model=None, **options):
-    model = model or Model()
-    return Run(model, ADAMW.make(model.named_parameters(), **EAGER | options))
-
-
-def assert_goes_on_as_an_ordinary_run(run):
-    model = copy.deepcopy(run.model)
-    ordinary = Run(model, ADAMW.make(model.named_parameters()))
-    with warnings.catch_warnings(action="ignore"):
-        ordinary.optimizer.load_state_dict(copy.deepcopy(run.optimizer.state_dict()))
-    assert_runs_equal(ordinary.train(range(7, 9)), run.train(range(7, 9)))
 
 
 def fail_halfway(run):
@@ -267,71 +253,6 @@ def test_a_rate_that_is_set_after_backward_is_reported_and_splits_no_step():
     assert_runs_equal(ordinary.train([0]), early)
 
 
-@pytest.mark.parametrize("scale", [2.0**16, 2.0**127, 2.0], ids=["default", "overflowing", "small"])
-@pytest.mark.parametrize("unscales", [False, True])
-def test_a_scaler_is_refused_before_any_weight_moves(scale, unscales):
-    run, scaler = start(), torch.amp.GradScaler("cpu", init_scale=scale)
-    before = copy.deepcopy(run.model.state_dict())
-    gc.freeze()
-    try:
-        with pytest.raises(RuntimeError, match=r"GradScaler.*bf16"):
-            scaler.scale(run.model(0)).backward()
-            if unscales:
-                scaler.unscale_(run.optimizer)
-            scaler.step(run.optimizer)
-    finally:
-        gc.unfreeze()
-    assert_same_bits(run.model.state_dict(), before)
-    scaler = torch.amp.GradScaler("cpu", enabled=False)
-    run.optimizer.zero_grad()
-    scaler.scale(run.model(0)).backward()
-    scaler.step(run.optimizer)
-    assert run.counts() == [1] * 7
-
-
-def test_a_scaler_of_other_work_is_no_obstacle():
-    scaler = torch.amp.GradScaler("cpu")
-    scaler.scale(torch.ones(()))
-    assert_runs_equal(*(run.train(range(2)) for run in twins(ADAMW, Model(), EAGER)))
-
-
-def test_a_step_without_a_backward_does_not_vouch_for_the_next():
-    run = start()
-    for param in run.model.parameters():
-        param.grad = torch.zeros_like(param)
-    run.optimizer.step()
-    run.model(0).backward()
-    assert run.counts() == [1] * 7
-
-
-@pytest.mark.parametrize("is_scaled", [False, True])
-def test_a_bf16_model_parks_only_gradients_that_look_scaled(is_scaled):
-    run, scaler = start(Model().bfloat16()), torch.amp.GradScaler("cpu", enabled=is_scaled)
-    scaler.scale(run.model(0)).backward()
-    assert sum(run.counts()) == (0 if is_scaled else 6)
-    with pytest.raises(RuntimeError, match="GradScaler") if is_scaled else nullcontext():
-        scaler.step(run.optimizer)
-    assert run.counts() == [int(not is_scaled)] * 7
-
-
-@pytest.mark.parametrize("then", ["step", "zero_grad", "backward"])
-def test_a_first_step_that_raises_among_its_parked_buckets(then, monkeypatch):
-    ordinary, early = twins(ADAMW, Model(), EAGER)
-    early.model(0).backward()
-    family, calls = early.optimizer._stepper.options.family, itertools.count()
-    admit = family.admit_gradient
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(family, "admit_gradient", lambda *given: (1 / (next(calls) - 3), admit(*given))[1])
-        early.optimizer.step()
-    if then == "step":
-        early.optimizer.step()
-        assert_runs_equal(ordinary.train([0]), early)
-        return
-    with pytest.warns(UserWarning, match=r"step\(\) raised halfway.* 3 of 7"):
-        early.optimizer.zero_grad() if then == "zero_grad" else early.train([1])
-    assert_goes_on_as_an_ordinary_run(early)
-
-
 @first_and_later
 @pytest.mark.parametrize("clipping", [{}, {"clipping": "running", "max_grad_norm": 1.0}], ids=["unclipped", "clipped"])
 @pytest.mark.parametrize("then", ["optimizer.zero_grad", "model.zero_grad", "optimizer.step"])
@@ -410,13 +331,6 @@ def test_weights_in_one_buffer_and_aliases_that_are_collected_in_backward_are_fi
         run.train([0])
     assert_runs_equal(*collected)
     assert_runs_equal(*(run.train(range(2)) for run in flat))
-
-
-def test_a_scaler_that_comes_later_is_refused_at_the_step():
-    run, scaler = start().train(range(1)), torch.amp.GradScaler("cpu")
-    scaler.scale(run.model(0)).backward()
-    with pytest.warns(UserWarning, match="6 of 7"), pytest.raises(RuntimeError, match="GradScaler"):
-        scaler.step(run.optimizer)
 
 
 def test_dropping_the_optimizer_removes_its_hooks():

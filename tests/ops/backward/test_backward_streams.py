@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.backends import needs_cuda
 from support.cases import ADAMW
-from support.training import Model, assert_runs_equal, twins
+from support.training import Model, assert_runs_equal, step_eagerly_and_by_graph, twins
 from torch.cuda import green_contexts
 
 from opforge.accelerator import streams
@@ -38,22 +38,6 @@ def test_offloaded_buckets_run_on_a_part_of_the_gpu():
 def test_a_graph_goes_on_learning_the_shares_of_running_clipping():
     options = {"step_in_backward": True, "bucket_bytes": 1, "clipping": "running", "max_grad_norm": 0.1}
     eager, graphed = twins(ADAMW, Model().cuda(), {}, **options)
-    inputs = torch.randn(4, 24).cuda()
-
-    def step(run):
-        run.optimizer.zero_grad()
-        torch.nn.Sequential(*run.model.blocks)(inputs).sum().backward()
-        run.optimizer.step()
-
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        step(graphed)
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        step(graphed)
-    for _ in range(3):
-        graph.replay()
-    for _ in range(4):
-        step(eager)
+    step_eagerly_and_by_graph(eager, graphed, torch.randn(4, 24).cuda(), steps=4)
     assert_runs_equal(eager, graphed)
     assert graphed.optimizer.state_dict()["param_groups"] == eager.optimizer.state_dict()["param_groups"]

@@ -18,7 +18,7 @@ from support.backends import BACKENDS, needs_cuda
 from support.cases import ADAMW, each_rule
 from support.checking import assert_same_bits, everything, give_grads, make_params, run_steps
 from support.compact import COMPACT
-from support.training import Model, Run, assert_runs_equal, twins
+from support.training import Model, Run, assert_runs_equal, step_eagerly_and_by_graph, twins
 
 from opforge import system
 from opforge.accelerator import pinned
@@ -288,23 +288,7 @@ def test_backward_runs_no_further_ahead_of_the_bus_than_two_buckets():
 @pytest.mark.parametrize("mode", [{"step_in_backward": True, "bucket_bytes": 1}, BOTH], ids=["on_gpu", "offloaded"])
 def test_a_side_stream_and_a_graph(mode):
     ordinary, early = twins(ADAMW, gpu_model(), mode, **COMPACT)
-    inputs = torch.randn(4, WIDTH).to("cuda", torch.bfloat16)
-
-    def step(run):
-        run.optimizer.zero_grad()
-        torch.nn.Sequential(*run.model.blocks)(inputs).sum().backward()
-        run.optimizer.step()
-
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        step(early)
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        step(early)
-    for _ in range(2):
-        graph.replay()
-    for _ in range(3):
-        step(ordinary)
+    step_eagerly_and_by_graph(ordinary, early, torch.randn(4, WIDTH).to("cuda", torch.bfloat16), steps=3)
     assert_runs_equal(ordinary, early)
 
 
