@@ -4,7 +4,8 @@ from .builder import OpBuilder
 from .errors import BuildError, CompileError, FallbackWarning, IncompatibleError, LoadError
 from .extension.members import installed_cuda_version
 from .extension_builders import CPUOpBuilder, CUDAOpBuilder
-from .kernels.builders import CPUKernelBuilder, CUDAKernelBuilder
+from .kernels.builders import CPUKernelBuilder, CUDAKernelBuilder, KernelBuilder
+from .kernels.inline import load_kernels
 from .metal import MetalOpBuilder, MPSOpBuilder
 from .optimizers.builder import OptimizerBuilder
 from .optimizers.builtin import (
@@ -61,6 +62,7 @@ __all__ = [
     "FusedSGDBuilder",
     "FusedScheduleFreeBuilder",
     "IncompatibleError",
+    "KernelBuilder",
     "LoadError",
     "MPSOpBuilder",
     "MetalOpBuilder",
@@ -69,4 +71,5 @@ __all__ = [
     "SparseAdagradBuilder",
     "SparseAdamBuilder",
     "installed_cuda_version",
+    "load_kernels",
 ]

@@ -1,8 +1,8 @@
 """The base of every op builder."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from . import loading, switches
 from .cache import dependencies
@@ -15,6 +15,8 @@ from .sources import scan_includes
 from .toolchains.base import Toolchain, Unit
 
 _CHOOSE_THE_TOOLS = ("CXX", "CUDA_HOME", "CUDA_PATH", "PATH", "DS_SKIP_CUDA_CHECK", "TORCH_CUDA_ARCH_LIST")
+
+Loaded = TypeVar("Loaded")
 
 
 @dataclass(frozen=True)
@@ -58,18 +60,8 @@ class OpBuilder(ExtensionMembers):
 
     def load(self, verbose: bool = False) -> Any:
         """Returns the op's functions: from memory, a prebuild or the cache, compiled now, or else from `fallback()`."""
-        policy = loading.policy(self._has_fallback())
-        if not policy.falls_back:
-            return self.jit_load(verbose)
-        if policy.builds:
-            attempt = loading.memo("attempt", type(self), self.name, *self._circumstances())
-            if attempt.failure is None:
-                try:
-                    return self.jit_load(verbose)
-                except BuildError as error:
-                    attempt.failure = error.with_traceback(None)
-            loading.fall_back(attempt.failure, self.name, attempt, allowed=True, substitute="Its fallback")
-        return self.fallback()
+        loaded = self._attempt(loading.policy(self._has_fallback()), lambda: [self.jit_load(verbose)])
+        return loaded[0] if loaded else self.fallback()
 
     def jit_load(self, verbose: bool = False) -> Any:
         """Loads the op as `load()` does, but raises BuildError in place of falling back."""
@@ -108,6 +100,21 @@ class OpBuilder(ExtensionMembers):
     def helper_units_to_prebuild(self) -> list[Unit]:
         """The host libraries through which the kernels of `units_to_prebuild` are called."""
         return []
+
+    def _attempt(self, policy: loading.Policy, load: Callable[[], Loaded], part: Hashable = None) -> Loaded | None:
+        """Runs `load` under the policy. Returns None if the fallback is to run. `part` tells an op's builds apart."""
+        if not policy.falls_back:
+            with naming_errors(self.name):
+                return load()
+        if policy.builds:
+            attempt = loading.memo("attempt", type(self), self.name, part, *self._circumstances())
+            if attempt.failure is None:
+                try:
+                    return load()
+                except BuildError as error:
+                    attempt.failure = error.with_traceback(None)
+            loading.fall_back(attempt.failure, self.name, attempt, allowed=True, substitute="Its fallback")
+        return None
 
     def _require_own_consent(self) -> None:
         """Raises if an override of is_compatible() refuses.

@@ -30,6 +30,13 @@ class Scan(NamedTuple):
     """The names of the other headers that they include: the system's, torch's and Python's."""
 
 
+class SourceText(NamedTuple):
+    """A source that is given as text. The compiler's messages call it by `name`."""
+
+    name: str
+    text: str
+
+
 def scan_includes(sources: Sequence[Path], include_paths: Sequence[Path]) -> Scan:
     """Follows every #include, whatever #if surrounds it, without starting a compiler."""
     texts: dict[Path, str] = {}
@@ -71,8 +78,8 @@ def read_source(path: str | Path, errors: str = "replace") -> str:
         ) from error
 
 
-def inline_includes(path: Path, include_paths: Sequence[Path] = (CSRC,)) -> str:
-    """The file's text, with each header that is found beside it or on `include_paths` pasted in."""
+def inline_includes(source: Path | SourceText, include_paths: Sequence[Path] = (CSRC,)) -> str:
+    """The source's text, with each header that is found beside it or on `include_paths` pasted in."""
     folders = [*map(os.fspath, include_paths)]
 
     # A header is met many times. It is read once in each call, so that the next call sees an edit.
@@ -82,25 +89,28 @@ def inline_includes(path: Path, include_paths: Sequence[Path] = (CSRC,)) -> str:
         return (status.st_dev, status.st_ino), outline
 
     @functools.cache
-    def find(name: str, beside: str) -> str | None:
-        return next(filter(os.path.isfile, (os.path.join(folder, name) for folder in (beside, *folders))), None)
+    def find(name: str, *beside: str) -> str | None:
+        return next(filter(os.path.isfile, (os.path.join(folder, name) for folder in (*beside, *folders))), None)
 
     def expand(file: str, being_pasted: tuple[tuple[int, int], ...]) -> str:
         identity, outline = read(file)
-        if identity in being_pasted:
-            return ""
+        return "" if identity in being_pasted else paste(outline, (*being_pasted, identity), os.path.dirname(file))
+
+    def paste(outline: _Outline, being_pasted: tuple[tuple[int, int], ...], *beside: str) -> str:
         parts = []
         for part in outline:
             if isinstance(part, str):
                 parts.append(part)
-            elif (header := find(part.header, os.path.dirname(file))) is None:
+            elif (header := find(part.header, *beside)) is None:
                 parts.append(part.line)
             else:
-                pasted = expand(header, (*being_pasted, identity))
+                pasted = expand(header, being_pasted)
                 parts.append(pasted and f"{pasted}\n{part.resume}")
         return "\n".join(parts)
 
-    return expand(os.fspath(path), ())
+    if isinstance(source, SourceText):  # The text is cleaned as `read_source` cleans a file's.
+        return paste(_outline(re.sub(r"\r\n?", "\n", source.text.removeprefix("\ufeff")), source.name), ())
+    return expand(os.fspath(source), ())
 
 
 class _Include(NamedTuple):

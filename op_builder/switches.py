@@ -46,6 +46,10 @@ def fallback_policy() -> str:
     return choice("OPFORGE_FALLBACK", ("auto", "never", "always")) or "auto"
 
 
+def checks_bounds() -> bool:
+    return bool(flag("OPFORGE_CHECK_BOUNDS"))
+
+
 def max_jobs() -> int:
     return math.ceil(positive_number("MAX_JOBS") or HERE.usable_cores())
 

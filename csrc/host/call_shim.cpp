@@ -1,8 +1,9 @@
 // Calls a user's kernel from Python, many times faster than ctypes and the checks in Python would.
 //
-// The shim judges no argument by itself, so each check and its message exist once, and work without a compiler. It
+// The shim refuses no argument by itself, so each message exists once, and the checks work without a compiler. It
 // digests all that the checks in op_builder/kernels/arguments.py depend on into a key. Under a key that has passed
-// them, Python has left a plan for the call. Every other call goes to Python.
+// them, Python has left a plan for the call. Only the checks of sizes and strides, which would make too many keys, are
+// repeated here. Every other call goes to Python.
 //
 // The shim includes no header of Python or torch and links nothing. It knows their objects only through the functions
 // that it is given, so one binary serves every version of both.
@@ -44,10 +45,11 @@ struct Python {
     Object has_function_mode, without_modes, enter_without_modes, exit_without_modes;
 };
 
-// `category` is one of the letters of kernels/prototypes.h. For a pointer it is 'p' or 'c'.
+// `category` is one of the letters of kernels/prototypes.h. For a pointer it is 'p' or 'c'. For an opforge::Tensor it is
+// 't' or 'k', and `size` is the rank.
 struct Type { char category; unsigned char size; };
 
-enum { MOST_ARGUMENTS = 64, DLPACK_CUDA = 2, DLPACK_COMPLEX = 5 };
+enum { MOST_ARGUMENTS = 64, MOST_WORDS = 224, DLPACK_CUDA = 2, DLPACK_COMPLEX = 5 };
 
 // A plan says how to repeat a checked call. The bytes that Python leaves end after the last parameter.
 struct Plan {
@@ -64,10 +66,18 @@ struct Plan {
 // The host is little-endian, so a narrower number is the start of a wider one.
 union Value { u64 whole; double real; float single; opforge::bfloat16 bfloat; opforge::float16 half; };
 
+// A tensor's geometry. `first_word` is where Call::words holds it as an opforge::Tensor, or NO_ROOM.
+struct Shape { unsigned char rank, first_word; bool is_contiguous; };
+enum { NO_ROOM = 255 };
+
+// A frame stays below a page, since a larger one needs a library function on Windows.
 struct Call {
     u64 key;
     u32 device;
+    int word_count;
     Value values[MOST_ARGUMENTS];
+    Shape shapes[MOST_ARGUMENTS];
+    i64 words[MOST_WORDS];
 };
 
 struct Launch { u32 grid[3], block[3], shared_bytes; };
@@ -97,38 +107,77 @@ static inline i64 ask(Object method, Object self) {
     return number;
 }
 
-// Whether the tensor is contiguous, and its storage holds all of its values as they are. DLPack tells nothing of the
-// storage or of lazy negation and conjugation, so torch is asked. That comes last, since it lets other threads run,
-// which could free the view's shape.
-static bool is_plain_memory(Object tensor, const DLTensor& view) {
-    i64 elements = 1;
-    bool is_dense = true;
+// Returns where the words of an opforge::Tensor of this rank may go (kernels/tensor.h), or NO_ROOM.
+static inline unsigned char reserve_words(Call& call, int rank) {
+    const int first = call.word_count, count = 1 + 2 * (rank ? rank : 1);
+    return first + count > MOST_WORDS ? +NO_ROOM : (call.word_count += count, first);
+}
+
+// Copies the tensor's geometry. Returns the number of elements from its first to its last, with the gaps between them.
+static i64 note_shape(const DLTensor& view, u64 address, Call& call, Shape& shape) {
+    shape = {static_cast<unsigned char>(view.ndim), reserve_words(call, view.ndim), true};
+    i64 elements = 1, span = 1, *words = shape.first_word == NO_ROOM ? nullptr : call.words + shape.first_word;
+    if (words) words[0] = address;
     for (int dim = view.ndim - 1; dim >= 0; elements *= view.shape[dim--]) {
-        is_dense &= view.shape[dim] == 1 || view.strides[dim] == elements;
+        shape.is_contiguous &= view.shape[dim] == 1 || view.strides[dim] == elements;
+        span += (view.shape[dim] - 1) * view.strides[dim];
+        if (words) words[1 + dim] = view.shape[dim], words[1 + view.ndim + dim] = view.strides[dim];
     }
+    shape.is_contiguous |= elements == 0;
+    return elements ? span : 0;
+}
+
+// Whether the tensor's storage holds all of its values as they are. DLPack tells nothing of the storage or of lazy
+// negation and conjugation, so torch is asked. That lets other threads run, which could free the view's shape.
+static bool is_plain_memory(Object tensor, const DLTensor& view, i64 span) {
     if (ask(python->is_neg, tensor) || (view.type_code == DLPACK_COMPLEX && ask(python->is_conj, tensor))) return false;
-    if (elements == 0) return true;
+    if (span == 0) return true;
     const i64 element_bytes = view.bits * view.lanes / 8, start = ask(python->storage_offset, tensor) * element_bytes;
-    if (!is_dense || !element_bytes || start < 0 || u64(view.data) + view.byte_offset <= u64(start)) return false;
+    if (!element_bytes || start < 0 || u64(view.data) + view.byte_offset <= u64(start)) return false;
     const Object storage = python->call(python->untyped_storage, &tensor, 1, nullptr);
     const i64 held = ask(python->storage_bytes, storage);
     python->release(storage);
-    return start + elements * element_bytes <= held;
+    return start + span * element_bytes <= held;
+}
+
+// This function repeats may_overlap_itself of op_builder/kernels/tensors.py.
+static bool may_overlap_itself(const i64* sizes, const i64* strides, int rank) {
+    for (int dim = 0; dim < rank; ++dim) {
+        i64 reach = 0;
+        for (int other = 0; other < rank; ++other) {
+            if (other != dim && strides[other] <= strides[dim]) reach += (sizes[other] - 1) * strides[other];
+        }
+        if (sizes[dim] > 1 && strides[dim] <= reach) return true;
+    }
+    return false;
+}
+
+// Returns the opforge::Tensor for an argument, or null if the argument does not fit the parameter.
+static void* as_tensor(Call& call, i64 at, bool is_none, Type type) {
+    const Shape shape = is_none ? Shape{type.size, reserve_words(call, type.size), true} : call.shapes[at];
+    if (shape.rank != type.size || shape.first_word == NO_ROOM) return nullptr;
+    i64* words = call.words + shape.first_word;
+    // The access is volatile so that the loop does not become a call of memset, which is not linked.
+    for (int word = 0; is_none && word < 1 + 2 * shape.rank; ++word) static_cast<volatile i64*>(words)[word] = 0;
+    const bool is_refused = type.category == 't' && !shape.is_contiguous && may_overlap_itself(words + 1, words + 1 + shape.rank, shape.rank);
+    return is_refused ? nullptr : words;
 }
 
 static bool find_key(const Object* arguments, i64 count, Call& call) {
     const bool records = is_true(python->call(python->is_grad_enabled, nullptr, 0, nullptr));
     bool loses_gradient = false;
     call.key = count;
+    call.word_count = 0;
     for (i64 at = 0; at < count; ++at) {
         const Object argument = arguments[at], type = type_of(argument);
         call.key = absorb(call.key, u64(type));
         call.values[at].whole = 0;
         if (type != python->tensor_type && type != python->parameter_type) continue;
         DLTensor view;
-        if (python->view_tensor(argument, &view) != 0 || !is_plain_memory(argument, view)) return false;
-        call.key = absorb(call.key, u64(view.device_id) << 32 | view.device_type << 24 | view.lanes << 16 | view.type_code << 8 | view.bits);
+        if (python->view_tensor(argument, &view) != 0 || view.ndim > 64) return false;
         call.values[at].whole = view.data ? u64(view.data) + view.byte_offset : 0;
+        if (!is_plain_memory(argument, view, note_shape(view, call.values[at].whole, call, call.shapes[at]))) return false;
+        call.key = absorb(call.key, u64(view.device_id) << 32 | view.device_type << 24 | view.lanes << 16 | view.type_code << 8 | view.bits);
         call.device = view.device_id;
         if (records && !loses_gradient) loses_gradient = is_true(python->attribute(argument, python->requires_grad));
         if (python->error()) return false;
@@ -220,7 +269,8 @@ static bool read_launch(const Object* values, Object keywords, Launch& launch) {
 static bool mark_written(const Plan& plan, const Object* arguments, i64 count) {
     Object written = nullptr;
     for (i64 at = 0; at < count; ++at) {
-        if (plan.parameters[at].category != 'p' || arguments[at] == python->none) continue;
+        const char category = plan.parameters[at].category;
+        if ((category != 'p' && category != 't') || arguments[at] == python->none) continue;
         if (!written && !(written = python->new_list(0))) return false;
         if (python->append(written, arguments[at]) != 0) break;
     }
@@ -235,8 +285,15 @@ static Object follow(const Plan& plan, Call& call, const Object* arguments, i64 
     void* pointers[MOST_ARGUMENTS];
     for (i64 at = 0; at < count; ++at) {
         const Type type = plan.parameters[at];
+        const bool is_none = arguments[at] == python->none;
         pointers[at] = &call.values[at];
-        if (type.category != 'p' && type.category != 'c' && !read_number(arguments[at], type, call.values[at])) return nullptr;
+        if (type.category == 'p' || type.category == 'c') {
+            if (!is_none && !call.shapes[at].is_contiguous) return nullptr;
+        } else if (type.category == 't' || type.category == 'k') {
+            if (!(pointers[at] = as_tensor(call, at, is_none, type))) return nullptr;
+        } else if (!read_number(arguments[at], type, call.values[at])) {
+            return nullptr;
+        }
     }
     Launch launch = {};
     void *context = nullptr, *stream = nullptr;

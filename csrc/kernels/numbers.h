@@ -25,7 +25,9 @@ static inline Floats from_bits(Bits bits) { return same_bits<Floats>(bits); }
 static inline Floats widen(BF16, Halves raw) { return widen_bfloat_bits(raw); }
 static inline Halves narrow(BF16, Floats value) { return Halves(narrow_to_bfloat_bits(value)); }
 
-#if defined(__FLT16_MAX__) && defined(__F16C__)
+// GCC vectorizes no loop that has the hardware's conversion in it. Around opforge::exp and its kin, which functions.h has
+// declared by now if the source uses them, that costs more than the conversion saves.
+#if defined(__FLT16_MAX__) && defined(__F16C__) && (defined(__clang__) || !defined(OPFORGE_ELEMENTARY))
 __extension__ typedef _Float16 HardwareHalf;
 static inline Floats widen(F16, Halves raw) { return Floats(same_bits<HardwareHalf>(raw)); }
 static inline Halves narrow(F16, Floats value) { return same_bits<Halves>(HardwareHalf(value)); }

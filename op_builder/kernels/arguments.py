@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from ..torch_build import import_torch
 from .prelude import FIRST_SCALAR, SCALARS
 from .prototypes import CType, Prototype
+from .tensors import StrayIndices, may_overlap_itself, span_of, tensor_value
 
 CtypesScalar: Any = ctypes._SimpleCData  # noqa: SLF001
 """ctypes has no public name for the base of c_int, c_float and their kin."""
@@ -26,8 +27,8 @@ _NUMBERS: dict[str | None, Any] = {
 }
 _STANDARD_TYPE = re.compile(r"\b(bool|char|short|int|long|signed|unsigned|float|double|(u?int\d+|size|ptrdiff)_t)\b")
 _POINTS_TO_A_HALF = {
-    "float16": re.compile(r"\b(_Float16|__fp16|(__)?half2?)\b(\s+const)?\s*\*"),
-    "bfloat16": re.compile(r"\b(__bf16|(__)?nv_bfloat162?)\b(\s+const)?\s*\*"),
+    "float16": re.compile(r"\b(_Float16|__fp16|(__)?half2?)\b(\s+const)?\s*[*,]"),
+    "bfloat16": re.compile(r"\b(__bf16|(__)?nv_bfloat162?)\b(\s+const)?\s*[*,]"),
 }
 """These match CUDA's and the compilers' own 16-bit types, which prototypes.h cannot name, since they may not exist."""
 
@@ -38,51 +39,54 @@ class Packed(NamedTuple):
     written: list[Any]
 
 
-def pack(prototype: Prototype, arguments: Sequence[Any], device_type: str) -> Packed:
+def pack(prototype: Prototype, arguments: Sequence[Any], device_type: str, strays: StrayIndices | None) -> Packed:
     if len(arguments) != len(prototype.parameters):
         expected = ", ".join(parameter.text or "?" for parameter in prototype.parameters)
         raise TypeError(f"{prototype.name}({expected}) was given {len(arguments)} arguments")
     packed = Packed([], [], [])
     for position, (parameter, argument) in enumerate(zip(prototype.parameters, arguments, strict=True)):
-        label = _label(prototype, position)
-        if not parameter.is_pointer:
+        label = label_of(prototype, position)
+        if not parameter.takes_tensor:
             packed.values.append(_by_value(label, parameter, argument))
-        elif argument is None:
-            packed.values.append(ctypes.c_void_p())
-        else:
+            continue
+        if argument is not None:
             _check_tensor(label, parameter, argument)
             device = packed.tensors[0].device if packed.tensors else None
             if argument.device.type != device_type or device not in (None, argument.device):
                 raise ValueError(f"{label} must be on {device or device_type}, but is on {argument.device}")
-            packed.values.append(ctypes.c_void_p(argument.data_ptr()))
             packed.tensors.append(argument)
             if parameter.is_written:
                 packed.written.append(argument)
+        if parameter.rank is None:
+            packed.values.append(ctypes.c_void_p(None if argument is None else argument.data_ptr()))
+        else:
+            packed.values.append(tensor_value(argument, parameter.rank, position, strays))
     return packed
 
 
-def _label(prototype: Prototype, position: int) -> str:
+def label_of(prototype: Prototype, position: int) -> str:
     text = prototype.parameters[position].text
     return f"`{text}` of {prototype.name}" if text else f"argument {position + 1} of {prototype.name}"
 
 
-def choose_scalar(first: Prototype, arguments: Sequence[Any]) -> str:
-    """Returns the dtype that scalar_t stands for in this call: that of the first tensor given for a pointer to it.
+def choose_scalar(first: Prototype, dtypes: Sequence[Any]) -> str:
+    """Returns the dtype that scalar_t stands for in a call: that of the first tensor given for a parameter of it.
 
+    `dtypes` has None for each argument that is no tensor.
     The source's text only picks the variant. The variant's own compiled prototype then checks every argument.
     """
     pointers = [
-        (at, each) for at, each in enumerate(first.parameters) if each.is_pointer and each.dtype == FIRST_SCALAR
+        (at, each) for at, each in enumerate(first.parameters) if each.takes_tensor and each.dtype == FIRST_SCALAR
     ]
     named = [at for at, each in pointers if each.is_scalar]
     behind_other_names = [at for at, each in pointers if not _STANDARD_TYPE.search(each.text)]
     for position in named or behind_other_names:
-        if position < len(arguments) and isinstance(arguments[position], import_torch().Tensor):
-            dtype = str(arguments[position].dtype).removeprefix("torch.")
+        if position < len(dtypes) and dtypes[position] is not None:
+            dtype = str(dtypes[position]).removeprefix("torch.")
             if dtype in SCALARS:
                 return dtype
             if named:
-                raise TypeError(f"{_label(first, position)} takes {', '.join(SCALARS)} tensors, but got {dtype}")
+                raise TypeError(f"{label_of(first, position)} takes {', '.join(SCALARS)} tensors, but got {dtype}")
     return FIRST_SCALAR
 
 
@@ -106,24 +110,44 @@ def unpack(result: CType, value: Any) -> Any:
     return torch.tensor(value, dtype=torch.uint16, device="cpu").view(getattr(torch, result.dtype)).item()
 
 
-def _check_tensor(label: str, pointer: CType, argument: Any) -> None:
+def _check_tensor(label: str, parameter: CType, argument: Any) -> None:
     torch = import_torch()
     if not isinstance(argument, torch.Tensor):
         raise TypeError(f"{label} must be a tensor or None, but got {type(argument).__name__}")
-    if not _holds(pointer, argument.dtype):
+    if not _holds(parameter, argument.dtype):
         raise TypeError(
-            f"{label} must be a {_pointee(pointer)} tensor, but is {argument.dtype}. "
+            f"{label} must be a {_pointee(parameter)} tensor, but is {argument.dtype}. "
             "Convert it; or to pass its bits as they are, use `.view(dtype)` or declare a void pointer."
         )
-    if argument.layout != torch.strided or not argument.is_contiguous() or argument.is_neg() or argument.is_conj():
+    is_plain = argument.layout == torch.strided and not (argument.is_neg() or argument.is_conj())
+    if parameter.rank is not None:
+        _check_geometry(label, parameter, argument, is_plain)
+    elif not (is_plain and argument.is_contiguous()):
         raise ValueError(f"{label} must be dense and contiguous. Pass `.contiguous()`.")
     start = argument.storage_offset() * argument.element_size()
     # A symbolic tensor's storage begins at null, so the address of a view of it is only the view's offset.
     if argument.numel() and argument.data_ptr() <= start and not argument.is_meta:
         raise ValueError(f"{label} has no memory of its own. For a DTensor, pass `.to_local()`.")
-    end = start + argument.numel() * argument.element_size()
+    end = start + span_of(argument) * argument.element_size()
     if argument.numel() and end > argument.untyped_storage().nbytes():
         raise ValueError(f"{label} reaches past the end of its storage, which has been shrunk or freed.")
+
+
+def _check_geometry(label: str, parameter: CType, argument: Any, is_plain: bool) -> None:
+    if not is_plain:
+        raise ValueError(f"{label} must be dense, and not lazily negated or conjugated. Pass `.to_dense().clone()`.")
+    if argument.element_size() != parameter.size:
+        raise TypeError(f"{label} has elements of {parameter.size} bytes, but got {argument.dtype}. Convert it.")
+    if argument.dim() != parameter.rank:
+        raise ValueError(
+            f"{label} must have {parameter.rank} dimension{'s' * (parameter.rank != 1)}, "
+            f"but has the shape {tuple(argument.shape)}. Reshape it."
+        )
+    if parameter.is_written and may_overlap_itself(argument):
+        raise ValueError(
+            f"{label} is written, but its elements may overlap, with the shape {tuple(argument.shape)} and the "
+            f"strides {argument.stride()}. Pass a clone, or declare its elements const."
+        )
 
 
 def _pointee(pointer: CType) -> str | None:

@@ -1,198 +1,165 @@
 """The builders of header-free kernels, which users subclass."""
 
-import ctypes
+import dataclasses
 import functools
-import re
 from abc import abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+from .. import loading
 from ..builder import OpBuilder
-from ..cache.entries import Readiness, load_once
-from ..declarations import declared_flags, declared_paths, logger
-from ..errors import IncompatibleError, LoadError, naming_errors
+from ..cache.entries import Readiness
+from ..declarations import declared_paths
+from ..errors import BuildError, IncompatibleError, naming_errors
 from ..host.units import host_unit
-from ..loading import memo
-from ..sources import inline_includes, without_comments
+from ..sources import SourceText
 from ..toolchains.base import Toolchain, Unit
-from ..toolchains.host import HostToolchain, find_kernel_compiler, open_library
-from ..torch_build import import_torch
 from ..wheels import prebuilt_extension
-from .exports import ExportedFunctions, FunctionNamespace
-from .functions import Compiled, CpuFunction, CudaKernel, Function, current_gpu
-from .prelude import FIRST_SCALAR, SCALARS, whole_text
-from .prototypes import DescribedSource
+from .backends import BACKENDS, Backend, Cpu, Cuda
+from .constants import check_names
+from .exports import FunctionNamespace
+from .following import FollowingFunctions, Origin
+from .library import Library
 
 
-class _KernelBuilder(OpBuilder):
-    """This builder compiles all the sources and their headers as one text."""
-
-    _BACKEND: ClassVar[str]
-    _FLAGS: ClassVar[tuple[str, ...]]
-    _FUNCTION: ClassVar[type[Function]]
-    _QUALIFIER: ClassVar[str] = ""
+class HeaderFreeBuilder(OpBuilder):
+    """The base of the builders that compile all of a backend's sources and their headers as one text."""
 
     def builder(self) -> Any:
         """A setuptools extension that puts the kernels into a wheel, built for every CPU level and listed GPU."""
         return prebuilt_extension(self)
 
     @abstractmethod
-    def _toolchain(self, gpu: int | None) -> Toolchain: ...
-
-    @abstractmethod
-    def _open(self, binary: Path, gpu: int | None) -> Any: ...
-
-    def _default_gpu(self) -> int | None:
-        """The GPU that `load()` builds for."""
-        return None
-
-    def _is_visible(self, binary: Any, name: str) -> bool:
-        return True
-
-    def _readiness(self) -> Readiness:
-        unit = self._default_unit()
-        for kind, _ in unit.ready_binaries():
-            return kind
-        unit.toolchain.probe()
-        return "buildable"
-
-    def _declared_inputs(self) -> Hashable:
-        return self._default_unit().entry_name()
+    def library_for(self, backend: str) -> Library | None:
+        """Reads the sources for "cpu" or "cuda". Returns None if the op has none there."""
 
     def units_to_prebuild(self, toolchain: Toolchain, target: str) -> list[Unit]:
-        if toolchain.BACKEND != self._BACKEND:
+        if (library := self.library_for(toolchain.BACKEND)) is None:
             return []
-        source, flags = self._read()
-        scalars = [*SCALARS] if source.leaves_scalar_open else [None]
-        return [self._unit(source, flags, scalar, toolchain, target) for scalar in scalars]
+        unchecked = dataclasses.replace(library, checks_bounds=False)
+        return [unchecked.unit(scalar, toolchain, target) for scalar in library.scalars()]
 
     def helper_units_to_prebuild(self) -> list[Unit]:
         return [host_unit("call_shim")]
 
-    def _read(self) -> tuple[DescribedSource, list[str]]:
-        flags = [flag for declared_by in self._FLAGS for flag in declared_flags(self, declared_by)]
-        flags += [f"-l{library}" for library in declared_flags(self, "libraries_args")]
-        for flag in flags:
-            if flag.startswith(("-I", "-include", "--include-path", "--pre-include")):
-                raise IncompatibleError(f"the cache cannot see headers behind {flag!r}", "Use include_paths().")
-            if flag.endswith("=native"):
-                raise IncompatibleError(f"the cache cannot tell what {flag} means", "Drop it: the level is set.")
-        folders = declared_paths(self, "include_paths")
-        text = "\n".join(inline_includes(source, folders) for source in declared_paths(self, "sources"))
-        return DescribedSource(text + "\n", self._BACKEND == "cuda", flags), flags
 
-    def _unit(
-        self,
-        source: DescribedSource,
-        flags: list[str],
-        scalar: str | None,
-        toolchain: Toolchain,
-        target: str | None = None,
-    ) -> Unit:
-        return Unit(self.name, whole_text(source, self._BACKEND, scalar), toolchain, target, flags, users_code=True)
+class _OneDeviceBuilder(HeaderFreeBuilder):
+    _BACKEND: ClassVar[Backend]
 
-    def _default_unit(self) -> Unit:
-        toolchain = self._toolchain(self._default_gpu())
-        source, flags = self._read()
-        return self._unit(source, flags, _first_scalar(source), toolchain)
+    def library_for(self, backend: str) -> Library | None:
+        return self._read() if backend == self._BACKEND.NAME else None
+
+    def _read(self) -> Library:
+        return Library.read(self, self._BACKEND, declared_paths(self, "sources"))
+
+    def _readiness(self) -> Readiness:
+        return self._read().readiness()
+
+    def _declared_inputs(self) -> Hashable:
+        return self._read().first_unit().entry_name()
 
     def _load_native(self, verbose: bool) -> Any:
-        # The sources are read once, so that a dtype or a GPU that is met later gets the same code.
-        source, flags = self._read()
+        return self._namespace(self._read(), verbose)
 
-        @functools.cache
-        def variant(scalar: str | None, gpu: int | None) -> Compiled:
-            with naming_errors(self.name):
-                unit = self._unit(source, flags, scalar, self._toolchain(gpu))
-                load = functools.partial(self._load_binary, source, gpu)
-                return load_once(unit, load, lambda: self._before_build(unit), verbose, gpu)
+    def _namespace(self, library: Library, verbose: bool) -> FunctionNamespace:
+        def specialize(constants: Mapping[str, Any]) -> FunctionNamespace:
+            check_names(constants, [library.source.code])
+            return self._namespace(library.specialized(constants), verbose)
 
-        first = variant(_first_scalar(source), self._default_gpu())
-        if not first.prototypes:
-            remedy = f'Define each one as `extern "C" {self._QUALIFIER}void name(...) {{`.'
-            raise LoadError("its sources export no function", remedy)
-        # Operators stay registered for good, so a binary that is loaded again keeps the operators that it has.
-        exports = memo("exports", self.name)
-        with exports.lock:
-            if id(first) not in exports.loaded:
-                functions = {
-                    name: self._FUNCTION(prototype, variant, source.leaves_scalar_open)
-                    for name, prototype in first.prototypes.items()
-                }
-                exports.loaded[id(first)] = ExportedFunctions(self.name, functions)
-        return FunctionNamespace(**exports.loaded[id(first)].functions())
-
-    def _load_binary(self, source: DescribedSource, gpu: int | None, path: Path) -> Compiled:
-        binary = self._open(path, gpu)
-        try:
-            prototypes = source.prototypes_in(path)
-        except OSError as error:
-            raise LoadError(f"{path} cannot be read ({error.strerror})", "Load the op again.") from error
-        return Compiled(binary, {each.name: each for each in prototypes if self._is_visible(binary, each.name)})
-
-    def _before_build(self, unit: Unit) -> None:
-        self._require_own_consent()
-
-
-class CPUKernelBuilder(_KernelBuilder):
-    """Builds C++ for this CPU. `load()` returns its `extern "C"` functions, which take tensors for pointers."""
-
-    _BACKEND = "cpu"
-    _FLAGS = ("cxx_args", "extra_ldflags")
-    _FUNCTION = CpuFunction
-
-    def _toolchain(self, gpu: int | None) -> Toolchain:
-        return HostToolchain()
-
-    def _open(self, binary: Path, gpu: int | None) -> Any:
-        library = open_library(binary)
-        if hasattr(library, "opforge_threads"):
-            import_torch()
-            from ... import torch_private
-
-            ctypes.c_void_p.in_dll(library, "opforge_threads").value = torch_private.parallel_for().value
-        return library
-
-    def _is_visible(self, binary: Any, name: str) -> bool:
-        return hasattr(binary, name)
-
-    def _before_build(self, unit: Unit) -> None:
-        super()._before_build(unit)
-        has_openmp = any(re.fullmatch(r"-fopenmp(=.*)?", flag) for flag in (*find_kernel_compiler(), *unit.flags))
-        if not has_openmp and re.search(r"#\s*pragma\s+omp\s+parallel", without_comments(unit.source)):
-            logger.warning(
-                'opforge: %s has `#pragma omp parallel`, but will run on one thread. Add "-fopenmp" to cxx_args(), '
-                "or use opforge::parallel_for.",
-                self.name,
+        with naming_errors(self.name):
+            return FunctionNamespace(
+                library.load(self.name, self._require_own_consent, verbose).functions(), specialize
             )
 
 
-class CUDAKernelBuilder(_KernelBuilder):
+class CPUKernelBuilder(_OneDeviceBuilder):
+    """Builds C++ for this CPU. `load()` returns its `extern "C"` functions, which take tensors."""
+
+    _BACKEND = Cpu()
+
+
+class CUDAKernelBuilder(_OneDeviceBuilder):
     """Builds CUDA through NVRTC, with no toolkit. `load()` returns its `extern "C" __global__` kernels."""
 
-    _BACKEND = "cuda"
-    _FLAGS = ("nvcc_args",)
-    _FUNCTION = CudaKernel
-    _QUALIFIER = "__global__ "
-
-    def _default_gpu(self) -> int:
-        return current_gpu()
-
-    def _toolchain(self, gpu: int | None) -> Toolchain:
-        toolchain: Toolchain = _runtime().toolchain_for(import_torch().device("cuda", gpu))
-        return toolchain
-
-    def _open(self, binary: Path, gpu: int | None) -> Any:
-        return _runtime().CudaModule(binary, import_torch().device("cuda", gpu))
+    _BACKEND = Cuda()
 
 
-def _first_scalar(source: DescribedSource) -> str | None:
-    return FIRST_SCALAR if source.leaves_scalar_open else None
+class KernelBuilder(HeaderFreeBuilder):
+    """Builds one op for the CPU and for CUDA, from `cpu_sources()` and `cuda_sources()`.
 
+    `fallback()` may return Python functions with the same names and positional arguments. `opforge report --check`
+    calls `sample(ops)` once for each device, with that device as torch's default.
+    """
 
-def _runtime() -> Any:
-    import_torch()
-    from ..toolchains import cuda_module  # This module imports torch, so it cannot be imported at the top.
+    def cpu_sources(self) -> Sequence[str | Path]:
+        """The C++ files. Relative paths resolve against the subclass's own package."""
+        return []
 
-    return cuda_module
+    def cuda_sources(self) -> Sequence[str | Path]:
+        """The CUDA files. Relative paths resolve against the subclass's own package."""
+        return []
+
+    def sources(self) -> Sequence[str | Path]:
+        return [*declared_paths(self, "cpu_sources"), *declared_paths(self, "cuda_sources")]
+
+    def load(self, verbose: bool = False) -> Any:
+        """Returns functions that follow their tensors' device. Each device is built at the first call there."""
+        return self._following(loading.policy(self._has_fallback()), verbose)
+
+    def library_for(self, backend: str) -> Library | None:
+        return self._read(next(each for each in (Cpu(), Cuda()) if backend == each.NAME))
+
+    def devices(self) -> list[str]:
+        """The types of device that this machine has, and that the op has a source for."""
+        return [device for device, backend in BACKENDS.items() if self._sources_for(backend) and backend.is_present()]
+
+    def _sources_for(self, backend: Backend) -> Sequence[Path | SourceText]:
+        return declared_paths(self, f"{backend.NAME}_sources")
+
+    def _read(self, backend: Backend) -> Library | None:
+        sources = self._sources_for(backend)
+        return Library.read(self, backend, sources) if sources else None
+
+    def _read_all(self) -> dict[str, Library | BuildError]:
+        """For each type of device that has sources: their library, or the reason why they cannot be read."""
+        libraries: dict[str, Library | BuildError] = {}
+        for device, backend in BACKENDS.items():
+            try:
+                if library := self._read(backend):
+                    libraries[device] = library
+            except BuildError as error:
+                libraries[device] = error
+        return libraries
+
+    def _require_devices(self) -> list[str]:
+        if devices := self.devices():
+            return devices
+        if self._sources_for(Cuda()):
+            raise IncompatibleError("it has only CUDA sources, and torch sees no CUDA device", "Give it a CPU source.")
+        raise IncompatibleError("it has no sources", "Define cpu_sources() or cuda_sources().")
+
+    def _readiness(self) -> Readiness:
+        libraries = (self._read(BACKENDS[device]) for device in self._require_devices())
+        least_ready_first: list[Readiness] = ["buildable", "cached", "prebuilt"]
+        return min((each.readiness() for each in libraries if each), key=least_ready_first.index)
+
+    def _declared_inputs(self) -> Hashable:
+        libraries = self._read_all().values()
+        return tuple((each.source.text, *each.flags) if isinstance(each, Library) else each.cause for each in libraries)
+
+    def _load_native(self, verbose: bool) -> Any:
+        functions = self._following(loading.policy(has_fallback=False), verbose)
+        for device in self._require_devices():
+            functions.backend(device)
+        return functions
+
+    def _following(self, policy: loading.Policy, verbose: bool) -> FollowingFunctions:
+        origin = Origin(
+            self,
+            attempt=functools.partial(self._attempt, policy),
+            load=lambda library: library.load(
+                f"{self.name}_{library.backend.NAME}", self._require_own_consent, verbose
+            ),
+        )
+        return FollowingFunctions(origin, self._read_all(), {})

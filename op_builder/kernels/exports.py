@@ -1,16 +1,48 @@
 """Hands out a binary's functions. They become operators once torch has been imported, which `load()` does not do."""
 
+import operator
 import sys
-from collections.abc import Callable, Mapping
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from types import ModuleType, SimpleNamespace
+from typing import Any, Self
 
 from ..torch_build import constant_while_compiling
+from .constants import as_literals
 from .functions import Function
+
+_SPECIALIZED = ModuleType("specialized")
+"""Holds every specialized namespace. torch.compile reads a module's attribute afresh, even one that is new."""
 
 
 class FunctionNamespace(SimpleNamespace):
     """`load()` returns this namespace. Asking for a function that it lacks explains how to export one."""
+
+    __slots__ = ("__key_of",)
+
+    def __init__(
+        self, functions: Mapping[str, Callable[..., Any]], specialize: Callable[[Mapping[str, Any]], Self]
+    ) -> None:
+        super().__init__(**functions)
+        keys: dict[Hashable, str] = {}
+
+        # torch.compile takes only a constant from a function that it does not trace, and a namespace is none.
+        @constant_while_compiling
+        def key_of(constants: Mapping[str, Any]) -> str:
+            literals = tuple(as_literals(constants).items())
+            if literals not in keys:
+                made = specialize(constants)
+                setattr(_SPECIALIZED, key := f"at_{id(made)}", made)
+                keys[literals] = key
+            return keys[literals]
+
+        self.__key_of = key_of
+
+    def specialized(self, /, **constants: float) -> Self:
+        """The same functions, compiled with a macro for each of these numbers. Each set of numbers is built once."""
+        # Asking for the index makes torch.compile fix a size that it would leave symbolic.
+        fixed = {name: operator.index(each) if type(each) is int else each for name, each in constants.items()}
+        functions: Self = getattr(_SPECIALIZED, self.__key_of(fixed))
+        return functions
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(

@@ -15,9 +15,10 @@ from ...torch_private import dispatch_mode_count, has_function_mode, is_jit_trac
 from ..loading import memo
 from . import sharing
 from .arguments import CtypesScalar, is_number
-from .functions import Function
+from .functions import CudaKernel, Function
 from .prototypes import CType, Prototype
 from .shim import Shortcut, load_shim
+from .tensors import may_overlap_itself
 
 _NAMESPACES_OWN = ("name", "_dir")
 _NUMBER_TYPES = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -37,8 +38,8 @@ def connect(op: str, functions: Mapping[str, Function]) -> dict[str, Callable[..
     for index, (name, function) in enumerate(functions.items()):
         direct: Any = function
         if shim is not None:
-            function.shortcut = Shortcut(shim, direct)
-            direct = function.shortcut.call
+            function.shortcut = shortcut = Shortcut(shim, direct)
+            direct = shortcut.call
         is_usable = name.isascii() and not keyword.iskeyword(name) and name not in _NAMESPACES_OWN
         registered, packet = name if is_usable else f"function_{index}", None
         if (schema := schemas[name]) is not None:
@@ -63,17 +64,17 @@ def _new_library(short: str, schemas: Mapping[str, str | None]) -> torch.library
 def _schema(function: Function) -> str | None:
     """The function's schema as an operator, or None if torch has no type for a parameter or for the result."""
     parameters, result = function.prototype.parameters, function.prototype.result
-    if not all(each.is_pointer or is_number(each) for each in parameters):
+    if not all(each.takes_tensor or is_number(each) for each in parameters):
         return None
     if not (is_number(result) or result.code == "v"):
         return None
     listed = [f"{_schema_type(each, at)} {_schema_name(each, at)}" for at, each in enumerate(parameters)]
-    listed += [_LAUNCH] if function.DEVICE_TYPE == "cuda" else []
+    listed += [_LAUNCH] if isinstance(function, CudaKernel) else []
     return f"({', '.join(listed)}) -> {'Tensor' if is_number(result) else '()'}"
 
 
 def _schema_type(parameter: CType, position: int) -> str:
-    if parameter.is_pointer:
+    if parameter.takes_tensor:
         return f"Tensor(a{position}!)?" if parameter.is_written else "Tensor?"
     if parameter.dtype == "uint64":
         return "Scalar"  # torch's integers end at 2**63.
@@ -124,15 +125,14 @@ def _tensors_among(arguments: Sequence[Any]) -> list[torch.Tensor | None]:
 
 def _routed(prototype: Prototype, label: str, direct: Any, packet: Any) -> Callable[..., Any]:
     returns_number = is_number(prototype.result)
-    pointers = [each.is_pointer for each in prototype.parameters]
+    takes_tensor = [each.takes_tensor for each in prototype.parameters]
+    sees_shape = [each.rank is not None for each in prototype.parameters]
     written = [each.is_written for each in prototype.parameters]
     # A function that neither writes a tensor nor returns a number about one can only be acting on memory of its own. A
     # compiler would drop its call, or move it.
-    is_traceable = packet is not None and any(pointers if returns_number else written)
+    is_traceable = packet is not None and any(takes_tensor if returns_number else written)
     operator = packet.traced if is_traceable else None
-    why_not = (
-        f"{prototype.name} writes a tensor that partly overlaps another of its arguments. Pass a clone of that one."
-    )
+    why_not = f"{prototype.name} writes a tensor that partly overlaps itself or another of its arguments. Pass a clone."
 
     @torch_private.disable_dynamo
     def outside_the_graph(*arguments: Any, **launch: Any) -> Any:
@@ -143,22 +143,27 @@ def _routed(prototype: Prototype, label: str, direct: Any, packet: Any) -> Calla
         plain = [each.value if isinstance(each, CtypesScalar) else each for each in arguments]
         # torch.compile makes a tensor of a numpy number. Arguments that do not fit go to the checked call, which says
         # best what is wrong.
-        fits = len(plain) == len(pointers) and all(
-            (each is None or isinstance(each, torch.Tensor)) if pointers[at] else isinstance(each, _NUMBER_TYPES)
+        fits = len(plain) == len(takes_tensor) and all(
+            (each is None or isinstance(each, torch.Tensor)) if takes_tensor[at] else isinstance(each, _NUMBER_TYPES)
             for at, each in enumerate(plain)
         )
         if operator is None or not fits:
             return (outside_the_graph if is_dynamo_compiling() else direct)(*arguments, **launch)
         tensors = _tensors_among(plain)
-        owners = sharing.owners_of(tensors, written) if sum(pointers) > 1 else list(range(1, len(plain) + 1))
-        if sharing.OVERLAPS in owners:
+        owners = list(range(1, len(plain) + 1))
+        if sum(takes_tensor) > 1:
+            owners = sharing.owners_of(tensors, written, sees_shape)
+        targets = sharing.targets_among(tensors, [written[at] and sees_shape[at] for at in range(len(plain))])
+        if sharing.OVERLAPS in owners or any(may_overlap_itself(each) for each in targets):
             if not is_dynamo_compiling():
                 raise ValueError(why_not)
             torch_private.break_graph(why_not)
             return outside_the_graph(*arguments, **launch)
         once: list[Any] = [each if owners[at] == at + 1 else None for at, each in enumerate(plain)]
         lists = {key: [size] for key, size in launch.items() if key in _SIZES and not isinstance(size, Sequence)}
-        given: list[Any] = [sharing.unless_a_view(each) if written[at] else each for at, each in enumerate(once)]
+        given: list[Any] = [
+            sharing.unless_a_view(each, sees_shape[at]) if written[at] else each for at, each in enumerate(once)
+        ]
         result = operator(owners, sharing.targets_among(given, written), *given, **{**launch, **lists})
         for at, each in enumerate(once):
             if written[at] and given[at] is not each:

@@ -17,6 +17,7 @@ _COMMENT_OR_LITERAL = re.compile(
 _DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(\w*)(?:\\\n|[^\n])*", re.MULTILINE)
 _BOUNDARY = re.compile(rf"{_DIRECTIVE.pattern}|[{{}};]", re.MULTILINE)
 _PARENTHESIZED = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
+_ANGLED = r"<(?:[^<>]|<(?:[^<>]|<[^<>]*>)*>)*>"
 _ATTRIBUTE = re.compile(
     rf"\b__(?:declspec|(?:attribute|launch_bounds|cluster_dims|maxnreg)__)\s*{_PARENTHESIZED}|\[\[.*?\]\]"
 )
@@ -24,11 +25,12 @@ _MACRO = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(?![\w(])((?:\\\n|[^\n])*)"
 _SIGNATURE = re.compile(rf"\b(\w+)\s*({_PARENTHESIZED})\s*(noexcept\s*)?(?:->([^()]*))?$")
 _EXTERN_C = re.compile(r'\bextern\s*"C"')
 _NOT_EXPORTED = re.compile(r"\b(static|constexpr|consteval|template|operator|else)\b|=|::\s*$|\"C\+\+\"")
-_DESCRIPTION = re.compile(rb"opforge\(([a-p]{4})((?:[vpcr][fgiubvo][a-p]{4})+)\)")
+_DESCRIPTION = re.compile(rb"opforge\(([a-p]{4})((?:[vpctkr][fgiubvo][a-p]{4})+)\)")
 _DEFINES_SCALAR = re.compile(
     r"\b(using|struct|class|enum|union)\s+scalar_t\b|^[^=]*\bscalar_t\s*;|\btypedef[^;(<]*\bscalar_t\s*,"
 )
 _DTYPES = {"f": "float", "g": "bfloat", "i": "int", "u": "uint"}
+_PASSING = {"v": "value", "p": "pointer", "c": "const pointer", "t": "tensor", "k": "const tensor", "r": "reference"}
 _HEXADECIMAL = str.maketrans("abcdefghijklmnop", "0123456789abcdef")
 
 
@@ -38,7 +40,7 @@ class CType(NamedTuple):
     text: str
     """The type as the source spells it. It is empty if a macro or an #if makes that uncertain."""
     passing: str
-    """The way in which it is passed: "value", "pointer", "const pointer" or "reference"."""
+    """The way in which it is passed: "value", "pointer", "const pointer", "tensor", "const tensor" or "reference"."""
     dtype: str | None
     """torch's name for the number or for the one pointed to. It is "void" for void, and None for any other type."""
     size: int
@@ -46,14 +48,20 @@ class CType(NamedTuple):
     """Whether the text names the scalar_t that each call chooses."""
     code: str
     """The letter by which the call shim knows the type (csrc/host/call_shim.cpp)."""
+    rank: int | None = None
+    """The number of dimensions of an opforge::Tensor. It is None for any other type."""
 
     @property
     def is_pointer(self) -> bool:
         return "pointer" in self.passing
 
     @property
+    def takes_tensor(self) -> bool:
+        return self.is_pointer or self.rank is not None
+
+    @property
     def is_written(self) -> bool:
-        return self.passing == "pointer"
+        return self.passing in ("pointer", "tensor")
 
 
 class Prototype(NamedTuple):
@@ -118,6 +126,8 @@ class DescribedSource:
         ]
         """The definitions that may be exported. The compiler describes those that are."""
         self.definition_count = len(self._exported)
+        self.exported_names = [each.name for each in self._exported]
+        """These names are known before a build. An #if may leave some of them out of it."""
         is_macro = re.search(r"#\s*define\s+scalar_t\b", self.code) or any("scalar_t=" in flag for flag in flags)
         self.leaves_scalar_open = not is_macro and _leaves_scalar_open(heads)
         insertions = _insertions(self._exported, declarations, overloaded)
@@ -252,7 +262,7 @@ def _function(head: _Head, text: str) -> _Function | None:
     result = trailing_result or re.sub(r"\b(inline|extern|__global__)\b", "", specifiers)
     is_exportable = not _NOT_EXPORTED.search(specifiers) and result.strip() not in ("", "auto")
     is_uncertain = "\f" in listed or re.search(rf"\b{name}\s*\(", before)
-    texts = re.findall(rf"(?:{_PARENTHESIZED}|<[^<>]*>|[^,()])+", listed[1:-1])
+    texts = re.findall(rf"(?:{_PARENTHESIZED}|{_ANGLED}|[^,()])+", listed[1:-1])
     parameters = [" ".join(each.partition("=")[0].split()) for each in texts if each.strip() not in ("", "void")]
     return _Function(
         name,
@@ -272,9 +282,9 @@ def _number(digits: str) -> int:
 
 
 def _decode(code: str, text: str, has_open_scalar: bool) -> CType:
-    passing = {"v": "value", "p": "pointer", "c": "const pointer", "r": "reference"}[code[0]]
-    size = _number(code[2:])
+    passing = _PASSING[code[0]]
+    rank, size = divmod(_number(code[2:]), 256) if "tensor" in passing else (None, _number(code[2:]))
     dtype = f"{_DTYPES[code[1]]}{8 * size}" if code[1] in _DTYPES else {"b": "bool", "v": "void"}.get(code[1])
     # The lookahead leaves out opmath<scalar_t>.
     is_scalar = has_open_scalar and bool(re.search(r"\bscalar_t\b(?!\s*>)", text))
-    return CType(text, passing, dtype, size, is_scalar, code[1] if passing == "value" else code[0])
+    return CType(text, passing, dtype, size, is_scalar, code[1] if passing == "value" else code[0], rank)

@@ -106,7 +106,7 @@ class Shortcut:
             return
         if (key := self._key_of(*arguments)) is not None:
             types = (
-                struct.pack("cB", each.code.encode(), 0 if each.is_pointer else each.size)
+                struct.pack("cB", each.code.encode(), (each.rank or 0) if each.takes_tensor else each.size)
                 for each in (result, *prototype.parameters)
             )
             self._plans[key] = struct.pack("6Q", function, trampoline or 0, *launching) + b"".join(types)

@@ -18,7 +18,7 @@ class Toolchain(ABC):
 
     BACKEND: ClassVar[str]
     FLAGS_FOR_USERS_CODE: ClassVar[tuple[str, ...]] = ()
-    """These flags make errors of the warnings that mean a crash at run time."""
+    """These flags make errors of the warnings that mean a crash at run time, and let ordinary loops be fast."""
 
     @abstractmethod
     def targets(self) -> Sequence[str]:

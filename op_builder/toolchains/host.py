@@ -168,7 +168,9 @@ class HostToolchain(Toolchain):
     """Builds a shared library with a C interface, for a named instruction set."""
 
     BACKEND = "cpu"
-    FLAGS_FOR_USERS_CODE = ("-Werror=return-type",)
+    # At -O2, GCC vectorizes no loop of unknown length or stride. Nor does it vectorize one that chooses between two
+    # results, while it must assume that computing the other could trap.
+    FLAGS_FOR_USERS_CODE = ("-Werror=return-type", "-O3", "-fno-trapping-math", "-fopenmp-simd")
 
     def __init__(self, isas: Sequence[str] | None = None) -> None:
         self._isas = isas

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from ..op_builder import OpBuilder, OptimizerBuilder
+from ..op_builder import KernelBuilder, OpBuilder, OptimizerBuilder
 from ..ops import FusedOptimizer, Muon
 from ..ops.drivers.library import home_device
 
@@ -19,6 +19,8 @@ _SETTINGS = {"lr": 0.1, "weight_decay": 0.1, "momentum": 0.9}
 
 def check(builder: type[OpBuilder]) -> str:
     """Says what was compared, or raises if the op is wrong or not native."""
+    if issubclass(builder, KernelBuilder):
+        return _check_each_device(builder())
     with _with_fallback_policy("never"):
         ops = builder().load()
     if issubclass(builder, OptimizerBuilder):
@@ -30,6 +32,36 @@ def check(builder: type[OpBuilder]) -> str:
         return "runs natively; not compared, since it has no fallback"
     torch.testing.assert_close(actual, _sample(builder(), builder().fallback()))
     return "equals its fallback"
+
+
+def _check_each_device(builder: KernelBuilder) -> str:
+    ops, devices = builder.jit_load(), builder.devices()
+    where = " and ".join(devices)
+    if type(builder).sample is OpBuilder.sample:
+        return f"loads natively on {where}; not run, since it defines no sample()"
+    has_fallback = type(builder).fallback is not OpBuilder.fallback
+    with _with_fallback_policy("always"):
+        fallback = builder.load()
+    for device in devices:
+        with torch.device(device):
+            actual = _sample(builder, ops)
+            if device not in _device_types_in(actual):
+                raise AssertionError(
+                    f"sample() returned no tensor on {device}. Make its tensors on torch's default device."
+                )
+            if has_fallback:
+                torch.testing.assert_close(actual, _sample(builder, fallback), msg=f"on {device}: {{}}".format)
+    return (
+        f"equals its fallback on {where}"
+        if has_fallback
+        else f"runs natively on {where}; not compared, since it has no fallback"
+    )
+
+
+def _device_types_in(result: Any) -> set[str]:
+    if isinstance(result, (list, tuple, dict)):
+        return set().union(*map(_device_types_in, result.values() if isinstance(result, dict) else result))
+    return {result.device.type} if isinstance(result, torch.Tensor) else set()
 
 
 def _with_fallback_policy(value: str) -> Any:

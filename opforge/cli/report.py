@@ -8,7 +8,7 @@ import os
 import sys
 from typing import Any
 
-from ..op_builder import CUDAKernelBuilder, OpBuilder, OptimizerBuilder, prebuild
+from ..op_builder import CUDAKernelBuilder, KernelBuilder, OpBuilder, OptimizerBuilder, prebuild
 from ..op_builder.builder import Status
 from ..op_builder.cache import contents
 from ..op_builder.cache.folder import cache_root
@@ -58,7 +58,7 @@ def _has_cached_variants(builder: OptimizerBuilder) -> bool:
 
 def _check(builder: type[OpBuilder], is_named: bool) -> dict[str, Any]:
     # A package registers its CUDA kernels on every machine, and nothing is wrong with one that has no GPU.
-    if not is_named and issubclass(builder, CUDAKernelBuilder) and not architectures.present_capabilities():
+    if not is_named and _needs_a_gpu(builder) and not architectures.present_capabilities():
         return {"passed": True, "detail": "not run, since there is no CUDA device"}
     print(f"opforge: checking {builder.NAME}", file=sys.stderr)
     try:
@@ -67,6 +67,14 @@ def _check(builder: type[OpBuilder], is_named: bool) -> dict[str, Any]:
         return {"passed": True, "detail": check(builder)}
     except Exception as error:
         return {"passed": False, "detail": " ".join(str(error).split()) or type(error).__name__}
+
+
+def _needs_a_gpu(builder: type[OpBuilder]) -> bool:
+    if issubclass(builder, KernelBuilder):
+        return (
+            builder.cpu_sources is KernelBuilder.cpu_sources and builder.cuda_sources is not KernelBuilder.cuda_sources
+        )
+    return issubclass(builder, CUDAKernelBuilder)
 
 
 def _row(name: str, status: Status) -> dict[str, Any]:

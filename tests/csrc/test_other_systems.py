@@ -68,4 +68,4 @@ def test_the_storage_formats_at_every_level(build):
 def test_the_call_shim_and_a_users_kernel(build):
     build(host_unit("call_shim").source, ["call_kernel"], "baseline")
     source = DescribedSource(RMS_NORM.read_text(), False, [])
-    build(whole_text(source, "cpu", "float16"), ["opforge_threads"])
+    build(whole_text(source, "cpu", "float16", True, {}), ["opforge_threads"])

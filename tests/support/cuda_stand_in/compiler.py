@@ -55,8 +55,9 @@ extern "C" __attribute__((no_sanitize("coverage"))) void run_{symbol}(void** arg
 extern "C" const long bytes_of_{symbol} = {size};"""
 
 
-def compile_cuda(source, binary, capability=90):
+def compile_cuda(source, binary, capability=90, macros=()):
     flags = ["-x", "c++", "-std=c++17", "-nostdinc", "-include", str(SHIM), f"-D__CUDA_ARCH__={10 * capability}"]
+    flags += macros
     text = as_cxx(source)
     entries = [_entry(*kernel) for kernel in _kernels(text, flags)]
     flags += ["-O1", "-nostdlib", "-fno-exceptions", "-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=off"]

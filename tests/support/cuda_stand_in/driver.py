@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import math
 import threading
 
 from support import fibres
@@ -78,8 +79,12 @@ class Driver(threading.local):
     @_in_a_context
     def cuLaunchKernel(self, function, *launch):
         module, name, argument_bytes = function
-        blocks, grid_y, grid_z, threads, block_y, block_z, shared_bytes, _stream, arguments, extra = launch
-        assert (grid_y, grid_z, block_y, block_z) == (1, 1, 1, 1), "the stand-in has one dimension"
+        *sizes, shared_bytes, _stream, arguments, extra = launch
+        blocks, threads = math.prod(sizes[:3]), math.prod(sizes[3:])
+        if hasattr(module.symbols, "stand_in_sizes"):
+            (ctypes.c_uint * 6).in_dll(module.symbols, "stand_in_sizes")[:] = sizes
+        else:
+            assert (blocks, threads) == (sizes[0], sizes[3]), "the optimizers' kernels have one dimension"
         assert not shared_bytes and not extra, "the stand-in has neither dynamic shared memory nor packed arguments"
         if not (0 < blocks < 2**31 and 0 < threads <= fibres.MOST_THREADS_IN_A_GROUP) or argument_bytes > 32764:
             return (self.CUresult.CUDA_ERROR_INVALID_VALUE,)

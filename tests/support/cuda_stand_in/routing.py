@@ -16,10 +16,14 @@ def _own_digest():
 
 
 def route_cpu_tensors(patch, driver_version=R580, capability=90, mutation=("", ""), l2_bytes=H100_L2_BYTES):
-    """Sends CPU tensors to the CUDA backend. `mutation` is a piece of the kernels' text, and what replaces it."""
+    """Sends CPU tensors to the CUDA backend: those of optimizers, and of each KernelBuilder that is loaded now.
+
+    `mutation` is a piece of the kernels' text, and what replaces it.
+    """
     from cuda.bindings import driver as real_driver
 
     from opforge.op_builder.cache.entries import LOG, Built
+    from opforge.op_builder.kernels import backends, functions
     from opforge.op_builder.toolchains.nvrtc import NvrtcToolchain
     from opforge.ops.drivers import library, table
 
@@ -37,10 +41,26 @@ def route_cpu_tensors(patch, driver_version=R580, capability=90, mutation=("", "
         def compile(self, source, flags, folder):
             assert "--fmad=false" in flags, "the stand-in cannot fuse multiply-adds as NVRTC would"
             assert mutation[0] in source, f"the kernels no longer hold {mutation[0]!r}"
-            compiler.compile_cuda(source.replace(*mutation), folder / "unit.so", capability)
+            is_a_users = self.FLAGS_FOR_USERS_CODE[0] in flags
+            macros = ["-D__CUDACC__", *(flag for flag in flags if flag.startswith("-D"))] if is_a_users else []
+            compiler.compile_cuda(source.replace(*mutation), folder / "unit.so", capability, macros)
             (folder / LOG).touch()
             return Built(folder / "unit.so", "the stand-in")
 
+    class Kernel(functions.CudaKernel):
+        DEVICE_TYPE = "cpu"
+        shortcut = property(lambda _: None, lambda *_: None)  # The call shim would need a driver in C.
+
+    class UsersBackend(backends.Cuda):
+        FUNCTION = Kernel
+
+        def toolchain(self, gpu):
+            return Toolchain(capability)
+
+        def is_present(self):
+            return True
+
+    patch.setitem(backends.BACKENDS, "cpu", UsersBackend())
     identity = f"stand-in {_own_digest()}"
     backend = library.DRIVERS["cuda"]
     patch.setitem(library.DRIVERS, "cpu", backend)

@@ -1,4 +1,4 @@
-// As much of CUDA as our kernels use, in one dimension, on top of support/fibres.cpp.
+// As much of CUDA as our kernels use, on top of support/fibres.cpp.
 // Like NVRTC, it offers no standard library.
 #pragma once
 
@@ -18,12 +18,26 @@ unsigned short stand_in_narrow(float value);
 float stand_in_widen(unsigned short bits);
 }
 
+#ifdef __CUDACC__  // Only users' kernels are compiled with this macro. The optimizers' have one dimension, which is quicker.
+struct StandInIndex {
+    unsigned x, y, z;
+};
+extern "C" { StandInIndex stand_in_sizes[2]; }  // driver.py sets the sizes of the grid and of a block.
+static inline StandInIndex stand_in_index(unsigned flat, StandInIndex sizes) {
+    return {flat % sizes.x, flat / sizes.x % sizes.y, flat / sizes.x / sizes.y};
+}
+#define gridDim (stand_in_sizes[0])
+#define blockDim (stand_in_sizes[1])
+#define blockIdx stand_in_index(stand_in_position(2), gridDim)
+#define threadIdx stand_in_index(stand_in_position(1), blockDim)
+#else
 struct StandInIndex {
     unsigned x;
 };
 #define threadIdx (StandInIndex{stand_in_position(1)})
 #define blockIdx (StandInIndex{stand_in_position(2)})
 #define blockDim (StandInIndex{stand_in_position(3)})
+#endif
 
 // Vectors and not structs: a struct is copied with memcpy, whose alignment and bounds nothing checks.
 typedef unsigned uint2 __attribute__((ext_vector_type(2)));
@@ -52,18 +66,30 @@ template <class T> static inline T __shfl_sync(unsigned mask, T value, int lane)
 }
 
 template <class T> static inline T __shfl_down_sync(unsigned mask, T value, unsigned distance) {
-    const unsigned lane = threadIdx.x % 32;
+    const unsigned lane = stand_in_position(1) % 32;
     return __shfl_sync(mask, value, lane + distance < 32 ? lane + distance : lane);
 }
 
 template <class T> static inline T __shfl_xor_sync(unsigned mask, T value, int flipped) {
-    return __shfl_sync(mask, value, threadIdx.x ^ flipped);
+    return __shfl_sync(mask, value, stand_in_position(1) ^ flipped);
 }
 
 static inline int __all_sync(unsigned mask, int vote) {
     for (int flipped = 1; flipped < 32; flipped *= 2) vote = __shfl_xor_sync(mask, vote, flipped) && vote;
     return vote;
 }
+
+// A fibre is never interrupted, so plain code is atomic.
+
+template <class T> static inline T atomicExch(T* address, T value) {
+    const T before = *address;
+    return *address = value, before;
+}
+template <class T> static inline T atomicCAS(T* address, T expected, T value) {
+    return atomicExch(address, *address == expected ? value : *address);
+}
+#define STAND_IN_ATOMIC_ADD(T) static inline T atomicAdd(T* address, T value) { return atomicExch(address, *address + value); }
+STAND_IN_ATOMIC_ADD(float) STAND_IN_ATOMIC_ADD(double) STAND_IN_ATOMIC_ADD(int) STAND_IN_ATOMIC_ADD(unsigned long long)
 
 // Numbers. The functions from exp on are the C library's, whose last bit may differ from a GPU's.
 
@@ -87,6 +113,8 @@ STAND_IN_CAST(__longlong_as_double, double, long long)
 STAND_IN_UNARY(sqrt) STAND_IN_UNARY(fabs) STAND_IN_UNARY(rint) STAND_IN_UNARY(floor)
 STAND_IN_BINARY(fmin) STAND_IN_BINARY(fmax) STAND_IN_BINARY(copysign)
 STAND_IN_UNARY(exp) STAND_IN_UNARY(log) STAND_IN_UNARY(tanh) STAND_IN_BINARY(atan2) STAND_IN_BINARY(pow)
+static inline float rsqrt(float x) { return 1 / sqrt(x); }
+static inline double rsqrt(double x) { return 1 / sqrt(x); }
 
 // Each PTX instruction, under the name that compiler.py gives it. A NaN narrows to 0x7fff.
 

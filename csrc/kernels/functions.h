@@ -1,0 +1,26 @@
+// opforge::exp, log and tanh, for users' kernels. Each is within 2 units in the last place.
+#pragma once
+
+namespace opforge {
+namespace implementation {
+#ifdef __CUDACC__
+#define OPFORGE_ELEMENTARY(name)                                         \
+    static inline float name(float value) { return ::name##f(value); }   \
+    static inline double name(double value) { return ::name(value); }
+#else
+#include "../cpu/elementary.h"
+#define OPFORGE_ELEMENTARY(name)                                                                            \
+    OPFORGE_ALWAYS_INLINE float name(float value) { return implementation::Elementary<float>::name(value); } \
+    OPFORGE_ALWAYS_INLINE double name(double value) { return implementation::Elementary<double>::name(value); }
+#endif
+}  // namespace implementation
+
+// An argument's namespace is searched without its using-directives. So a plain exp() of an opforge::bfloat16 still
+// means the standard function, and is not ambiguous.
+namespace functions {
+OPFORGE_ELEMENTARY(exp)
+OPFORGE_ELEMENTARY(log)
+OPFORGE_ELEMENTARY(tanh)
+}  // namespace functions
+using namespace functions;
+}  // namespace opforge
