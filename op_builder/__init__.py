@@ -7,6 +7,7 @@ from .extension_builders import CPUOpBuilder, CUDAOpBuilder
 from .kernels.builders import CPUKernelBuilder, CUDAKernelBuilder, KernelBuilder
 from .kernels.inline import load_kernels
 from .metal import MetalOpBuilder, MPSOpBuilder
+from .nn import LinearCrossEntropyBuilder
 from .optimizers.builder import OptimizerBuilder
 from .optimizers.builtin import (
     CPUAdagradBuilder,
@@ -63,6 +64,7 @@ __all__ = [
     "FusedScheduleFreeBuilder",
     "IncompatibleError",
     "KernelBuilder",
+    "LinearCrossEntropyBuilder",
     "LoadError",
     "MPSOpBuilder",
     "MetalOpBuilder",

@@ -27,7 +27,7 @@ def build_requirements() -> list[str]:
     needs = ["ninja", "psutil"] if builders else []
     if builders and not host.has_own_compiler():
         needs.append(zig.REQUIREMENT)
-    if any(issubclass(each, OptimizerBuilder) and each.BACKEND is None for each in builders):
+    if any(not issubclass(each, OptimizerBuilder) or each.BACKEND is None for each in builders):
         capabilities = {architectures.capability_of(target) for target in architectures.requested()}
         # CUDA 12's cubins run under the drivers of both 12 and 13.
         if not capabilities.isdisjoint(_ONLY_IN_CUDA_13):

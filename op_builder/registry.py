@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeGuard
 
 from .builder import OpBuilder
+from .nn import LinearCrossEntropyBuilder
 from .optimizers import builtin as optimizers
 
 ENTRY_POINT_GROUP = "opforge.builders"
@@ -19,7 +20,7 @@ class Registry(NamedTuple):
 
 
 def own_builders() -> list[type[OpBuilder]]:
-    return [cls for cls in vars(optimizers).values() if is_builder(cls)]
+    return [*filter(is_builder, vars(optimizers).values()), LinearCrossEntropyBuilder]
 
 
 def discover() -> Registry:

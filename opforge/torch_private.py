@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.utils import _pytree
 
 from .system import HERE
 
@@ -155,6 +156,11 @@ def is_flattened_by_fsdp1(param: Tensor) -> bool:
     return getattr(param, "_fsdp_flattened", False)
 
 
+def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
+    """Whether either generation of FSDP gathers and frees the module's parameters."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
 def reshard_fsdp2_owners(params: Iterable[Tensor]) -> None:
     """Makes the FSDP2 modules that own these parameters drop their gathered weights, and so see changes to the shards.
 
@@ -187,6 +193,25 @@ def call_plainly(function: Any, arguments: Any, keywords: Any) -> Any:
     """Calls a function of torch without asking subclasses, for a `__torch_function__` that only watches."""
     with torch._C.DisableTorchFunctionSubclass():
         return function(*arguments, **keywords or {})
+
+
+map_instances: Callable[[type, Callable[[Any], Any], Any], Any] = _pytree.tree_map_only
+"""Applies a function to the instances of a class, wherever they stand in nested lists, tuples and dictionaries."""
+
+CAST_AND_FRESH_VIEW = (torch.ops.aten._to_copy.default, torch.ops.aten._unsafe_view.default)
+"""The operators behind `Tensor.to`, and behind a `reshape` that has had to copy."""
+
+
+def tensor_without_memory(cls: type[Tensor], shaped: Tensor, device: torch.device) -> Any:
+    """An instance with the dtype and geometry of `shaped`, whose class must answer every operator itself."""
+    geometry = shaped.shape, shaped.stride(), shaped.storage_offset()
+    return Tensor._make_wrapper_subclass(cls, *geometry, dtype=shaped.dtype, device=device)
+
+
+def take_geometry(without_memory: Tensor, other: Tensor) -> None:
+    """Gives a tensor of `tensor_without_memory` the shape and strides of another."""
+    with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowAutograd():
+        torch.ops.aten.as_strided_.default(without_memory, other.shape, other.stride(), other.storage_offset())
 
 
 def count_foreach_edits(dtensor: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Fused optimizers. `import opforge.ops as optim` stands in for `import torch.optim as optim`."""
+"""Fused optimizers, and the head's loss. `import opforge.ops as optim` stands in for `import torch.optim as optim`."""
 
 from typing import Any
 
@@ -15,6 +15,7 @@ from .lamb import FusedLamb
 from .lars import FusedLARS
 from .lion import DeepSpeedCPULion, FusedLion
 from .muon import Muon
+from .nn.cross_entropy import linear_cross_entropy
 from .optimizer import FusedOptimizer
 from .options.muon_groups import muon_groups
 from .schedule_free import AdamWScheduleFree
@@ -55,6 +56,7 @@ __all__ = [
     "Rprop",
     "SparseAdam",
     "caffe2",
+    "linear_cross_entropy",
     "lr_scheduler",
     "muon_groups",
     "swa_utils",

@@ -1,4 +1,4 @@
-"""Makes a Hugging Face Trainer use one of our optimizers."""
+"""Makes a Hugging Face Trainer use one of our optimizers, and a model our loss."""
 
 import contextlib
 import functools
@@ -14,9 +14,10 @@ from ..ops import AdamW, AdamWScheduleFree, FusedOptimizer, Muon, muon_groups
 from ..ops.optimizer import stepper_of
 from ..ops.options.owner import params_of
 from . import trainer_weights
+from .fused_loss import fuse_loss
 from .trainer_hooks import CLIP_GRAD_NORM, GET_GRAD_NORM, argument_set, defining_classes, ours_within, wrap
 
-__all__ = ["use_optimizer"]
+__all__ = ["fuse_loss", "use_optimizer"]
 
 _TRAINING_ARGUMENTS = {"lr": "learning_rate", "weight_decay": "weight_decay", "max_grad_norm": "max_grad_norm"}
 _ADAM_ARGUMENTS = {"adam_beta1": "betas", "adam_beta2": "betas", "adam_epsilon": "eps"}

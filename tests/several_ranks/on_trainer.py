@@ -7,16 +7,20 @@ import torch
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, PartialState
 from safetensors.torch import load_file
+from support.architectures import batch, decoder
 from support.cases import ADAMW
 from support.checking import assert_same_bits
 from support.compact import COMPACT
+from support.losses import kernel_calls
 from support.trainers import make_trainer
 from support.unsharded import TOLERANCE, Unsharded, batch_of, make_model, whole
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from transformers import Trainer, TrainerCallback
 
 from opforge import ops
 from opforge.integrations.deepspeed import install
-from opforge.integrations.transformers import use_optimizer
+from opforge.integrations.transformers import fuse_loss, use_optimizer
 
 
 def outcome(trainer, **options):
@@ -239,3 +243,32 @@ def check_the_trainer_leaves_clipping_to_deepspeed(job):
     AcceleratorState._reset_state(reset_partial_state=True)
     with pytest.raises(ValueError, match="names an optimizer"):
         use_optimizer(make_trainer(job, deepspeed=config | {"optimizer": {"type": "AdamW", "params": {}}}))
+
+
+def check_a_fused_loss_under_fsdp2(job):
+    """The head is the root's, shares a unit with the embedding that it is tied to, or is a unit of its own."""
+    mesh = init_device_mesh(job.device, (job.world,))
+    for name, head_is_a_unit in [("llama", False), ("gemma2", False), ("llama", True)]:
+        results = []
+        for change in (lambda model: model, fuse_loss):
+            model = change(decoder(name).to(job.device))
+            for unit in (*model.model.layers, *[model.lm_head] * head_is_a_unit, model):
+                fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+            optimizer = ops.SGD(model.parameters(), lr=0.1)
+            with kernel_calls() as calls:
+                for step in range(3):
+                    outputs = model(**batch(step * job.world + job.rank, job.device))
+                    (outputs.loss + (outputs.logits.square().mean() if step == 1 else 0)).backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+            assert calls.call_count == (3 if change is fuse_loss else 0)
+            results.append([outputs.loss, outputs.logits + 0, [whole(param) for param in model.parameters()]])
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+def check_a_fused_loss_under_ddp(job):
+    expected, trainer = outcome(make_trainer(job)), make_trainer(job, ddp_find_unused_parameters=True)
+    fuse_loss(trainer.model)
+    with kernel_calls() as calls:
+        torch.testing.assert_close(outcome(trainer), expected, **TOLERANCE)
+    assert calls.call_count == 8

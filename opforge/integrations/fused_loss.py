@@ -1,0 +1,166 @@
+"""`fuse_loss`: a causal language model's own forward runs, but its head puts off the logits."""
+
+import contextlib
+import functools
+import inspect
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .. import torch_private
+from ..op_builder.torch_build import constant_while_compiling
+from .deferred_logits import Deferral
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_EARLIER_FORWARD = "opforge_forward_without_fused_loss"
+_IS_FUSED = "opforge_fuses_loss"
+"""This attribute marks our forward. functools.wraps hands it on to any function that wraps ours."""
+_CALLS_THAT_MAY_WAIT = 2
+"""A loop still holds the outputs of its last call during the next. Any older ones are being collected."""
+
+
+@dataclass
+class _History:
+    has_warned: bool = False
+    deferrals: list["weakref.ref[Deferral]"] = field(default_factory=list)
+
+
+_HISTORIES: "weakref.WeakKeyDictionary[nn.Module, _History]" = weakref.WeakKeyDictionary()
+
+
+def fuse_loss(model: Model) -> Model:
+    """Makes a Hugging Face language model use `linear_cross_entropy` whenever it gets `labels`. Returns the model.
+
+    The loss and the gradients stay the model's own, and `outputs.logits` is computed if something reads it.
+    A model that does more with its logits than scale and cap them keeps its own path, and warns once.
+    """
+    target = _language_model_in(model)
+    if not getattr(target.forward, _IS_FUSED, False):
+        if "forward" in vars(target):  # Accelerate has wrapped it.
+            setattr(target, _EARLIER_FORWARD, target.forward)
+        target.forward = types.MethodType(_fusing_forward(type(target)), target)
+    return model
+
+
+def _language_model_in(model: Any) -> Any:
+    """Finds the model inside wrappers, such as those of PEFT, DDP and torch.compile."""
+    modules: Any = model.modules() if isinstance(model, nn.Module) else ()
+    for each in modules:
+        if hasattr(type(each), "get_output_embeddings") and hasattr(type(each), "loss_function"):
+            if each.get_output_embeddings() is not None and "labels" in _parameters_of(type(each)):
+                return each
+            break
+    raise TypeError(
+        f"fuse_loss needs a Hugging Face model that has a language head and takes `labels`, but got a "
+        f"{type(model).__name__}. Load it with AutoModelForCausalLM, or call opforge.ops.linear_cross_entropy yourself."
+    )
+
+
+def _parameters_of(cls: Any) -> list[str]:
+    return list(inspect.signature(cls.forward).parameters)[1:]
+
+
+def _fusing_forward(cls: Any) -> Callable[..., Any]:
+    labels_at = _parameters_of(cls).index("labels")
+
+    @functools.wraps(cls.forward)  # The Trainer reads the signature.
+    def forward(model: Any, *arguments: Any, **keywords: Any) -> Any:
+        own = getattr(model, _EARLIER_FORWARD, None) or functools.partial(cls.forward, model)
+        if (arguments[labels_at] if len(arguments) > labels_at else keywords.get("labels")) is None:
+            return own(*arguments, **keywords)
+        if torch.compiler.is_compiling():
+            _warn_of_compiling(cls.__name__)
+            return own(*arguments, **keywords)
+        with _deferring(model):
+            return own(*arguments, **keywords)
+
+    setattr(forward, _IS_FUSED, True)
+    return forward
+
+
+@constant_while_compiling
+def _warn_of_compiling(name: str) -> None:
+    warnings.warn(
+        f"fuse_loss has no effect while {name} is compiled whole, so its logits are computed. Compile its layers, "
+        "or `model.base_model`, instead.",
+        stacklevel=2,
+    )
+
+
+@contextlib.contextmanager
+def _deferring(model: Any) -> Iterator[None]:
+    # The head is looked up at each call, since PEFT and resize_token_embeddings replace it.
+    head, history = model.get_output_embeddings(), _HISTORIES.setdefault(model, _History())
+    _compute_collected_logits(history)
+    deferral = Deferral(any(map(torch_private.is_managed_by_fsdp, head.modules())))
+    mode = _PuttingOff(deferral, getattr(head, "out_features", None))
+    with (
+        head.register_forward_pre_hook(mode.begin),
+        head.register_forward_hook(mode.end, prepend=True, always_call=True),
+        contextlib.closing(mode),  # torch calls no hook after Ctrl-C.
+    ):
+        yield
+    for product in deferral.products:
+        product.outlast_training()
+    history.deferrals.append(weakref.ref(deferral))
+    if not history.has_warned and (cause := _cause_of_own_path(deferral)):
+        history.has_warned = True
+        warnings.warn(f"{type(model).__name__} keeps its own logits despite fuse_loss: {cause}.", stacklevel=4)
+
+
+def _cause_of_own_path(deferral: Deferral) -> str | None:
+    if deferral.reader is not None:
+        return f"its logits go through `{deferral.reader}` in a way that is more than a scale, a cap and a plain loss"
+    if not deferral.products:
+        return "its head is no plain linear layer"
+    return None if deferral.has_fused_a_loss else "it takes no cross-entropy of its logits"
+
+
+def _compute_collected_logits(history: _History) -> None:
+    """Each call's logits hold a copy of the head's weights. For a user who collects them, small logits are cheaper."""
+    waiting = [each for alive in history.deferrals if (each := alive()) is not None and each.reader is None]
+    for deferral in waiting[: 1 - _CALLS_THAT_MAY_WAIT]:
+        if any(product.is_larger_than_its_logits for product in deferral.products):
+            with contextlib.suppress(RuntimeError):  # Whoever reads these logits gets the error.
+                deferral.compute("a later call")
+    history.deferrals = list(map(weakref.ref, waiting[1 - _CALLS_THAT_MAY_WAIT :]))
+
+
+class _PuttingOff(TorchFunctionMode):
+    """While the head runs, this puts off each `linear` that gives logits: its own, and those of its adapters."""
+
+    def __init__(self, deferral: Deferral, class_count: int | None) -> None:
+        super().__init__()
+        self._deferral, self._class_count, self._entered = deferral, class_count, contextlib.ExitStack()
+
+    def begin(self, *_: Any) -> None:
+        self._entered.enter_context(self)
+
+    def end(self, *_: Any) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._entered.close()
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None) -> Any:
+        if function is nn.functional.linear and not keywords and self._gives_logits(*arguments):
+            return self._deferral.linear(*arguments)
+        return function(*arguments, **keywords or {})
+
+    def _gives_logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+        """Anything unusual, and any mistake, is left to torch's own `linear`."""
+        tensors = [hidden, weight] if bias is None else [hidden, weight, bias]
+        if not all(type(each) in (Tensor, nn.Parameter) and each.is_floating_point() for each in tensors):
+            return False
+        is_cast = not hidden.is_meta and torch.is_autocast_enabled(hidden.device.type)
+        are_alike = all(each.device == hidden.device and (is_cast or each.dtype == hidden.dtype) for each in tensors)
+        fits = weight.shape == (self._class_count, hidden.shape[-1]) and not hidden.is_nested
+        return are_alike and fits and self._deferral.reader is None and self._deferral.is_in_its_mode

@@ -1,0 +1,48 @@
+"""What the tests of the head's loss share."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from opforge.ops.nn import kernels
+from support.backends import BACKENDS
+
+LOSS_BACKENDS = [each for each in BACKENDS if not each.is_stand_in and each.name != "mps"]
+
+
+@pytest.fixture(params=LOSS_BACKENDS, ids=lambda backend: backend.id)
+def device(request):
+    """A device, on which the loss is known to run natively or as the fallback, as the backend's name says."""
+    backend = request.param
+    with backend.active():
+        kernels.loaded.cache_clear()
+        yield backend.device
+        assert kernels.loaded().backend(backend.device) == backend.name.replace("foreach", "fallback")
+    kernels.loaded.cache_clear()
+
+
+@contextlib.contextmanager
+def kernel_calls():
+    """Records each launch of the kernel that stands between the products."""
+    with mock.patch.object(kernels, "logits_to_gradient", wraps=kernels.logits_to_gradient) as spy:
+        yield spy
+
+
+class LargestTensor(TorchDispatchMode):
+    """Finds the most elements that any operator's result has in memory."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        result = operator(*arguments, **keywords or {})
+        real = (each for each in tree_leaves(result) if type(each) is torch.Tensor and not each.is_meta)
+        self.elements = max([self.elements, *(each.numel() for each in real)])
+        return result
+
+
+def relative_error(actual, expected):
+    return float((actual.double() - expected).norm() / expected.norm())
