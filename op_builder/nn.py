@@ -73,4 +73,4 @@ def _logits_to_gradient(
 
 
 def _scale(values: "Tensor", count: int, factor: "Tensor") -> None:
-    values.mul_(factor.flatten()[0])
+    values.view(-1).mul_(factor.flatten()[:1])  # A GPU would round a factor without dimensions to 16 bits.

@@ -14,19 +14,19 @@ template <class Visit> static inline void by_lanes(long long count, Visit visit)
 }
 
 template <bool IS_CAPPED> static RowSums sums_of(const Head<IS_CAPPED> head, const scalar_t* row, long long count) {
-    real largest[LANES], logits[LANES] = {};
-    double exponentials[LANES] = {};
-    for (real& each : largest) each = LOWEST;
+    real highest[LANES], levels[LANES] = {};
+    double powers[LANES] = {};
+    for (real& each : highest) each = LOWEST;
     by_lanes(count, [&](int lane, long long index) {
-        const real logit = head.logit(row[index]);
-        largest[lane] = logit > largest[lane] ? logit : largest[lane];
-        logits[lane] += logit;
+        const real level = head.level(row[index]);
+        highest[lane] = level > highest[lane] ? level : highest[lane];
+        levels[lane] += level;
     });
-    real overall = LOWEST;
-    for (real each : largest) overall = each > overall ? each : overall;
-    by_lanes(count, [&](int lane, long long index) { exponentials[lane] += exponential(head.logit(row[index]) - overall); });
-    for (int lane = 1; lane < LANES; ++lane) exponentials[0] += exponentials[lane], logits[0] += logits[lane];
-    return {overall, real(exponentials[0]), logits[0]};
+    for (real each : highest) highest[0] = each > highest[0] ? each : highest[0];
+    const real largest = highest[0] * head.per_level;
+    by_lanes(count, [&](int lane, long long index) { powers[lane] += power(head.exponent(head.level(row[index]), largest)); });
+    for (int lane = 1; lane < LANES; ++lane) powers[0] += powers[lane], levels[0] += levels[lane];
+    return {largest, real(powers[0]), levels[0]};
 }
 
 template <bool IS_CAPPED>

@@ -14,11 +14,12 @@ static inline long long packs_in(const scalar_t* values, long long count) {
 }
 
 template <int COUNT, bool IS_CAPPED> static inline void add_to(RowSums& sums, Head<IS_CAPPED> head, const scalar_t* stored) {
-    real logits[COUNT], largest = sums.largest;
-    for (int at = 0; at < COUNT; ++at) largest = fmax(largest, logits[at] = head.logit(stored[at]));
-    sums.exponentials *= exponential(sums.largest - largest);
+    real levels[COUNT], highest = levels[0] = head.level(stored[0]);
+    for (int at = 1; at < COUNT; ++at) highest = fmax(highest, levels[at] = head.level(stored[at]));
+    const real largest = fmax(sums.largest, highest * head.per_level);
+    sums.powers *= power(sums.largest - largest);
     sums.largest = largest;
-    for (real logit : logits) sums.exponentials += exponential(logit - largest), sums.logits += logit;
+    for (real level : levels) sums.powers += power(head.exponent(level, largest)), sums.levels += level;
 }
 
 template <bool IS_CAPPED>
@@ -46,8 +47,8 @@ static real convert_row(const Head<IS_CAPPED> head, scalar_t* row, int count, in
     }
     for (int at = pack_count * PACK + threadIdx.x; at < count; at += threads) add_to<1>(own, head, row + at);
     RowSums sums = {opforge::block_max(own.largest), 0, 0};
-    sums.exponentials = opforge::block_sum(own.exponentials * exponential(own.largest - sums.largest));
-    if (head.smoothing != 0) sums.logits = opforge::block_sum(own.logits);
+    sums.powers = opforge::block_sum(own.powers * power(own.largest - sums.largest));
+    if (head.smoothing != 0) sums.levels = opforge::block_sum(own.levels);
     if (!wants_gradient) return head.loss(sums, stored_target);
 
     const RowGradient<IS_CAPPED> gradient(head, sums, weight);

@@ -4,57 +4,61 @@
 using real = opforge::opmath<scalar_t>;
 
 // A running maximum starts here and not at minus infinity, so that a masked logit less the maximum is no NaN.
-constexpr real LOWEST = sizeof(real) == 8 ? real(-1.7976931348623157e308) : real(-3.4028234e38f);
+constexpr real LOWEST = sizeof(real) == 8 ? -1.7976931348623157e308 : -3.4028234e38;
 
-static inline real exponential(real x) {
+// A GPU counts logits in powers of two, so that a logit costs it one multiply-add and one exponential. With
+// opforge::exp, the kernel would wait for arithmetic and not for memory.
 #ifdef __CUDACC__
-    // This is one instruction of the GPU. With opforge::exp, the kernel would wait for arithmetic and not for memory.
-    if (sizeof(real) == 4) return exp2f(float(x) * 1.44269504f);
+constexpr real EXPONENT_OF_E = 1.4426950408889634;
+static inline real power(real exponent) { return exp2(exponent); }
+static inline real multiply_add(real a, real b, real c) { return fma(a, b, c); }
+#else
+constexpr real EXPONENT_OF_E = 1;
+static inline real power(real exponent) { return opforge::exp(exponent); }
+static inline real multiply_add(real a, real b, real c) { return a * b + c; }
 #endif
-    return opforge::exp(x);
-}
 
 // What a row's logits add up to.
 struct RowSums {
-    real largest;
-    real exponentials;  // The sum of exp(logit - largest).
-    real logits;
+    real largest;  // The largest exponent.
+    real powers;   // The sum of power(exponent - largest).
+    real levels;
 };
 
+// A stored product has a level, which is itself or, under a cap, a tanh of it. Its exponent is a multiple of that.
+// The scale must not be negative.
 template <bool IS_CAPPED> struct Head {
-    real scale, cap, smoothing, class_count;
+    real into_tanh, per_level, smoothing, class_count;
 
-    Head(double scale, double cap, double smoothing, long long class_count)
-        : scale(IS_CAPPED ? real(scale) / real(cap) : real(scale)), cap(cap), smoothing(smoothing),
-          class_count(class_count) {}
+    Head(real scale, real cap, real smoothing, long long class_count)
+        : into_tanh(IS_CAPPED ? scale / cap : 0), per_level((IS_CAPPED ? cap : scale) * EXPONENT_OF_E),
+          smoothing(smoothing), class_count(class_count) {}
 
-    // The logit that the softmax sees, and its slope in the scaled product.
-    real logit(real stored) const { return IS_CAPPED ? cap * opforge::tanh(stored * scale) : stored * scale; }
-    real slope(real stored) const {
-        const real capped = IS_CAPPED ? opforge::tanh(stored * scale) : 0;
-        return 1 - capped * capped;
-    }
+    real level(real stored) const { return IS_CAPPED ? opforge::tanh(stored * into_tanh) : stored; }
+    real exponent(real level, real largest) const { return multiply_add(level, per_level, -largest); }
 
     real loss(RowSums sums, real stored_target) const {
-        const real target = logit(stored_target), plain = (sums.largest - target) + opforge::log(sums.exponentials);
+        const real target = level(stored_target);
         // Without smoothing, a masked logit must not bring its infinity into the loss.
-        return smoothing == 0 ? plain : plain + smoothing * (target - sums.logits / class_count);
+        const real smoothed = smoothing == 0 ? 0 : smoothing * per_level * (target - sums.levels / class_count);
+        return opforge::log(sums.powers) + (smoothed - exponent(target, sums.largest)) / EXPONENT_OF_E;
     }
 };
 
-// Gives each stored logit of one row its gradient, times the row's `weight`.
+// Gives each scaled product of one row its gradient, times the row's `weight`.
 template <bool IS_CAPPED> struct RowGradient {
     Head<IS_CAPPED> head;
-    real largest, per_exponential, of_any_class, of_the_target;
+    real largest, per_power, of_any_class, of_the_target;
 
     RowGradient(Head<IS_CAPPED> head, RowSums sums, real weight)
-        : head(head), largest(sums.largest), per_exponential(weight / sums.exponentials),
+        : head(head), largest(sums.largest), per_power(weight / sums.powers),
           of_any_class(weight * head.smoothing / head.class_count),
           of_the_target(of_any_class + weight * (1 - head.smoothing)) {}
 
     real operator()(real stored, bool is_target = false) const {
-        const real expected = is_target ? of_the_target : of_any_class;
-        return (exponential(head.logit(stored) - largest) * per_exponential - expected) * head.slope(stored);
+        const real level = head.level(stored), expected = is_target ? of_the_target : of_any_class;
+        const real of_logit = multiply_add(power(head.exponent(level, largest)), per_power, -expected);
+        return IS_CAPPED ? of_logit * multiply_add(-level, level, 1) : of_logit;
     }
 };
 

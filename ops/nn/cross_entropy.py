@@ -125,7 +125,7 @@ def _product_dtype(head: Head) -> torch.dtype:
     return dtypes[0]
 
 
-@torch.library.custom_op("opforge::linear_cross_entropy", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+@torch.library.custom_op("opforge::linear_cross_entropy", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def _sweep(
     tensors: Sequence[Tensor],
     target: Tensor,

@@ -9,6 +9,8 @@ from torch import Tensor
 from ...op_builder import LinearCrossEntropyBuilder
 
 _PACK_BYTES = 16
+_THREADS = 1024
+"""The registers of a multiprocessor hold this many of the kernel's threads."""
 _STATIC_SHARED_BYTES = 2048
 """This much of a block's shared memory is left to its sums and to the driver."""
 _SCALING_THREADS, _MOST_SCALING_BLOCKS = 256, 4096
@@ -25,9 +27,10 @@ def _block_for(device: torch.device, row_bytes: int) -> tuple[int, int]:
     if device.type != "cuda":
         return 0, 0
     properties: Any = torch.cuda.get_device_properties(device)
-    room = properties.shared_memory_per_block_optin - _STATIC_SHARED_BYTES
-    # Two blocks share a multiprocessor where their rows fit, so that one reads while the other writes.
-    return 512 if 2 * (row_bytes + _STATIC_SHARED_BYTES) <= room else 1024, min(row_bytes, room)
+    room = properties.shared_memory_per_block_optin
+    # Blocks share a multiprocessor where enough of their rows still fit, so that one reads while another writes.
+    blocks = 4 if row_bytes <= room / 3 else 2 if row_bytes <= 1.25 * room else 1
+    return _THREADS // blocks, min(row_bytes, room // blocks - _STATIC_SHARED_BYTES)
 
 
 def logits_to_gradient(

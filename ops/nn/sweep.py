@@ -1,6 +1,8 @@
 """Walks the rows of a head a chunk at a time: logits, their gradient in place, and the products that use it."""
 
+import math
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -14,9 +16,11 @@ _LEAST_BYTES_FOR_A_CLASS = 4096
 """A chunk has at least 2,048 rows of 16 bits. With fewer, adding to the weight's gradient would wait for memory."""
 _ROW_TILE = 128
 _ROW_ALIGNMENT = 64
-"""Rows of logits begin at a multiple of this many elements, so that an odd vocabulary gets the fast products too."""
+"""A GPU's products are five times slower unless sizes and strides are multiples of 8. So rows of logits are padded to
+a multiple of this, and the classes after the last such multiple get small products of their own."""
 _MOST_CHUNKS_IN_16_BITS = 8
-"""Each chunk rounds the weight's gradient again. Over more chunks than this it is summed in fp32."""
+"""Each chunk rounds the weight's gradient again. Over more chunks than this it is summed in fp32, and chunks are
+then twice as long, since that sum has twice the bytes."""
 _FP16_HEADROOM = 256.0
 """fp16 logits are stored divided by this, so that they do not overflow before 1.6e7."""
 _FP16_GRADIENT_UNIT = 16384.0
@@ -104,10 +108,14 @@ def _rounded_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
-def _chunk_rows(row_count: int, class_count: int, dtype: torch.dtype) -> int:
-    """The chunks are as equal as they can be, since a short last one would cost a whole pass over the gradient."""
+def _most_rows(class_count: int, dtype: torch.dtype) -> int:
     fitting = _CHUNK_BYTES // (class_count * dtype.itemsize) // _ROW_TILE * _ROW_TILE
-    chunks = max(1, -(-row_count // max(fitting, _LEAST_BYTES_FOR_A_CLASS // dtype.itemsize)))
+    return max(fitting, _LEAST_BYTES_FOR_A_CLASS // dtype.itemsize)
+
+
+def _even_chunk(row_count: int, most_rows: int) -> int:
+    """The chunks are as equal as they can be, since a short last one would cost a whole pass over the gradient."""
+    chunks = max(1, -(-row_count // most_rows))
     return max(1, min(row_count, _rounded_up(-(-row_count // chunks), _ROW_TILE)))
 
 
@@ -136,11 +144,18 @@ class _Sweep:
         self._head, self._settings, device = head, settings, head.inputs[0].device
         is_widened = settings.dtype == torch.float16 and not _has_wide_products(device)
         self._dtype = dtype = torch.float32 if is_widened else settings.dtype
-        self._headroom = _FP16_HEADROOM if dtype == torch.float16 else 1.0
+        # Products are stored divided by this, which also leaves the kernel a scale that is not negative.
+        self._divisor = math.copysign(_FP16_HEADROOM if dtype == torch.float16 else 1.0, settings.logit_scale)
         self._weights = [weight.to(dtype) for weight in head.weights]
-        self._bias = None if head.bias is None else (head.bias / self._headroom).to(dtype)
-        self._chunk = _chunk_rows(row_count, len(head.weights[0]), dtype)
-        is_summed_wide = row_count > _MOST_CHUNKS_IN_16_BITS * self._chunk
+        self._bias = None if head.bias is None else (head.bias / self._divisor).to(dtype)
+        class_count = len(head.weights[0])
+        aligned = class_count - class_count % _ROW_ALIGNMENT
+        # The few classes at the end come first, so that the input's gradient is rounded only once at its full size.
+        self._classes = [it for it in (slice(aligned, class_count), slice(0, aligned)) if it.stop > it.start]
+        most_rows = _most_rows(class_count, dtype)
+        is_summed_wide = dtype.itemsize == 2 and row_count > _MOST_CHUNKS_IN_16_BITS * most_rows
+        has_wide_sum = is_summed_wide and any(wanted[len(head.inputs) : 2 * len(head.inputs)])
+        self._chunk = _even_chunk(row_count, 2 * most_rows if has_wide_sum else most_rows)
         self._sums: list[Tensor | None] = [None] * len(wanted)
         for at, tensor in enumerate(head.tensors):
             if wanted[at]:
@@ -167,7 +182,7 @@ class _Sweep:
     ) -> None:
         settings, class_count = self._settings, len(self._weights[0])
         room = target.new_empty((self._chunk, _rounded_up(class_count, _ROW_ALIGNMENT)), dtype=self._dtype)
-        scale = settings.logit_scale * self._headroom
+        scale = settings.logit_scale * self._divisor
         for start in range(0, len(target), self._chunk):
             span = slice(start, min(start + self._chunk, len(target)))
             own_rows, logits = span if rows is None else rows[span], room[: span.stop - start, :class_count]
@@ -180,11 +195,12 @@ class _Sweep:
             self._add_gradients(inputs, logits, own_rows, factor, is_first=start == 0)
 
     def _find_logits(self, inputs: Sequence[Tensor], logits: Tensor) -> None:
-        for at, (hidden, weight) in enumerate(zip(inputs, self._weights, strict=True)):
+        for classes, (at, weight) in product(self._classes, enumerate(self._weights)):
+            own, factor = logits[:, classes], 1 / self._divisor
             if at == 0 and self._bias is not None:
-                torch.addmm(self._bias, hidden, weight.T, alpha=1 / self._headroom, out=logits)
+                torch.addmm(self._bias[classes], inputs[at], weight[classes].T, alpha=factor, out=own)
             else:
-                _add_product(logits, hidden, weight.T, 1 / self._headroom, is_first=at == 0)
+                _add_product(own, inputs[at], weight[classes].T, factor, is_first=at == 0)
 
     def _add_gradients(
         self, inputs: Sequence[Tensor], of_logits: Tensor, rows: slice | Tensor, factor: float, is_first: bool
@@ -195,11 +211,13 @@ class _Sweep:
         ):
             if of_input is not None:
                 own = of_input[rows] if isinstance(rows, slice) else of_input.new_empty(hidden.shape)
-                _add_product(own, of_logits, weight, factor, is_first=True)
+                for at, classes in enumerate(self._classes):
+                    _add_product(own, of_logits[:, classes], weight[classes], factor, is_first=at == 0)
                 if not isinstance(rows, slice):
                     of_input.index_copy_(0, rows, own)
             if of_weight is not None:
-                _add_product(of_weight, of_logits.T, hidden, factor, is_first)
+                for classes in self._classes:
+                    _add_product(of_weight[classes], of_logits[:, classes].T, hidden, factor, is_first)
         if self._bias is not None and (of_bias := self._sums[-1]) is not None:
             # A product with ones sums in fp32, where sum(dtype=) might first copy the whole chunk into fp32.
             _add_product(of_bias[None], of_logits.new_ones(1, len(of_logits)), of_logits, factor, is_first=False)

@@ -99,7 +99,7 @@ def test_with_every_label_ignored_it_is_as_torch_and_takes_no_product(device, ro
 
 
 def test_ignored_rows_and_frozen_tensors_cost_no_products(device):
-    tensors, target = make(device, rows=40, bias=False, ignored=0.5)
+    tensors, target = make(device, rows=40, classes=128, bias=False, ignored=0.5)
     kept = int((target != -100).sum())
     for trained, products in [((True, True), 3), ((True, False), 2), ((False, True), 2)]:
         for tensor, is_trained in zip(tensors, trained, strict=True):
@@ -107,12 +107,12 @@ def test_ignored_rows_and_frozen_tensors_cost_no_products(device):
         with mock.patch.object(sweep, "_add_product", wraps=sweep._add_product) as spy:
             check(tensors, target)
         sizes = [call.args[1].numel() * call.args[2].shape[1] for call in spy.call_args_list]
-        assert sizes == [kept * 16 * 101] * products
+        assert sizes == [kept * 16 * 128] * products
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_without_gradients_it_takes_one_product(device, mode):
-    tensors, target = make(device, bias=False)
+    tensors, target = make(device, classes=128, bias=False)
     with mode(), mock.patch.object(sweep, "_add_product", wraps=sweep._add_product) as spy:
         loss = ours(tensors, target)
     assert spy.call_count == 1 and not loss.requires_grad
@@ -125,6 +125,13 @@ def test_logits_beyond_the_range_of_fp16(device, dtype):
     tensors = [hidden.requires_grad_(), weight.requires_grad_()]
     assert functional.linear(hidden.half(), weight.half()).isinf().any()
     check(tensors, torch.tensor([0, 1, 3, 2, 10, -100], device=device))
+
+
+def test_scaling_rounds_once(device):
+    values, factor = torch.randn(1003, device=device).bfloat16(), torch.tensor(0.3, device=device)
+    expected = (values.float() * factor).bfloat16()
+    kernels.scale_unless_by_one(values, factor)
+    assert torch.equal(values, expected)
 
 
 def test_a_class_that_the_bias_masks(device):
