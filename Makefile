@@ -32,7 +32,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.demo: pyproject.toml requirements-dev.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint requirements-dev.txt --editable . tqdm
+	$(BIN)/python -m pip install --quiet --constraint requirements-dev.txt --editable .
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.demo

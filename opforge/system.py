@@ -1,8 +1,10 @@
 """All that differs between Linux, macOS and Windows. `HERE` is this machine's system, and `System` itself is Linux."""
 
+import contextlib
 import ctypes
 import functools
 import glob
+import mmap
 import os
 import platform
 import re
@@ -21,6 +23,8 @@ _CGROUP_FILES = {
 }
 """For versions 2 and 1 of control groups: the files of the limit and the use, and memory.stat's lines of cache."""
 
+_WIPE_ON_FORK = 18
+"""Linux's MADV_WIPEONFORK, which Python does not name."""
 
 _SignalAction = ctypes.c_uint64 * 32
 """It has room for any system's `struct sigaction`."""
@@ -101,6 +105,15 @@ class System:
 
         limits = [(room, "this container") for room in _room_in_cgroups()]
         return min([(psutil.virtual_memory().available, "the host"), *limits])
+
+    def memory_to_pin(self, size: int) -> mmap.mmap:
+        """Memory that forking a data loader does not copy. Huge pages are pinned several times faster than small ones."""
+        with contextlib.suppress(OSError):  # Sandboxes and old kernels refuse the advice.
+            private = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            private.madvise(_WIPE_ON_FORK)
+            private.madvise(mmap.MADV_HUGEPAGE)
+            return private
+        return mmap.mmap(-1, size)
 
     def how_to_pin_more(self) -> str:
         if "microsoft" in platform.release().lower():
@@ -220,6 +233,9 @@ class Windows(System):
     def cpu_features(self) -> frozenset[str]:
         is_present: Any = ctypes.CDLL("kernel32").IsProcessorFeaturePresent
         return frozenset(" ".join(names for code, names in self._FEATURES.items() if is_present(code)).split())
+
+    def memory_to_pin(self, size: int) -> mmap.mmap:
+        return mmap.mmap(-1, size)
 
     def how_to_pin_more(self) -> str:
         return "Windows pins about half of the host's memory, however much is free. Add memory"

@@ -59,6 +59,46 @@ def above_autograd() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Inside it no mode or subclass sees an operation, autograd records none, and new tensors are ordinary ones.
+
+    Selective checkpointing, for one, would otherwise expect the same operations again when it recomputes.
+    """
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), inference_mode(False), torch.no_grad():
+        yield
+
+
+def saved_tensor_packer() -> Any:
+    """The innermost function that packs saved tensors. It is None if there is none, and False if none is allowed."""
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():
+        return False
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks and hooks[0]
+
+
+def leave_uncompiled(function: Any) -> None:
+    """Makes torch.compile run the function as it is whenever Python calls it, and yet compile what it calls.
+
+    A caller that is being traced still traces into it.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def wrap_compiled_call(module: torch.nn.Module, around: Callable[..., Any]) -> bool:
+    """If `module.compile()` has been called, this puts `around(module, call, ...)` around the compiled call."""
+    if (compiled := module._compiled_call_impl) is not None and getattr(compiled, "func", None) is not around:
+        module._compiled_call_impl = functools.partial(around, module, compiled)
+    return compiled is not None
+
+
+def is_inside_ddp() -> bool:
+    """Whether the forward pass of a DistributedDataParallel is running."""
+    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+
+
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 

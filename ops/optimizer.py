@@ -47,7 +47,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         step_in_backward: update weights, and free their gradients, as backward makes them. step() does the rest.
         bucket_bytes: with step_in_backward, how many bytes of gradients gather before they are used.
         clipping: "running" lets step_in_backward clip, by an estimate of the norm (docs/stepping-in-backward.md).
-        offload: keep the state and masters of CUDA parameters in pinned host memory.
+        offload: True keeps the state and masters of CUDA parameters in pinned host memory, and False on their device.
+            By default they live where the parameter does, which after `opforge.memory.offload` is pinned memory.
     """
 
     RULE: ClassVar[TracedRule]

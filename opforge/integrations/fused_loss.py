@@ -1,9 +1,7 @@
 """`fuse_loss`: a causal language model's own forward runs, but its head puts off the logits."""
 
 import contextlib
-import functools
 import inspect
-import types
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -15,14 +13,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_private
+from ..methods import wrap_method
 from ..op_builder.torch_build import constant_while_compiling
 from .deferred_logits import Deferral
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_EARLIER_FORWARD = "opforge_forward_without_fused_loss"
-_IS_FUSED = "opforge_fuses_loss"
-"""This attribute marks our forward. functools.wraps hands it on to any function that wraps ours."""
 _CALLS_THAT_MAY_WAIT = 2
 """A loop still holds the outputs of its last call during the next. Any older ones are being collected."""
 
@@ -42,11 +38,7 @@ def fuse_loss(model: Model) -> Model:
     The loss and the gradients stay the model's own, and `outputs.logits` is computed if something reads it.
     A model that does more with its logits than scale and cap them keeps its own path, and warns once.
     """
-    target = _language_model_in(model)
-    if not getattr(target.forward, _IS_FUSED, False):
-        if "forward" in vars(target):  # Accelerate has wrapped it.
-            setattr(target, _EARLIER_FORWARD, target.forward)
-        target.forward = types.MethodType(_fusing_forward(type(target)), target)
+    wrap_method(_language_model_in(model), "forward", _forward)
     return model
 
 
@@ -55,7 +47,7 @@ def _language_model_in(model: Any) -> Any:
     modules: Any = model.modules() if isinstance(model, nn.Module) else ()
     for each in modules:
         if hasattr(type(each), "get_output_embeddings") and hasattr(type(each), "loss_function"):
-            if each.get_output_embeddings() is not None and "labels" in _parameters_of(type(each)):
+            if each.get_output_embeddings() is not None and _place_of_labels(type(each)) is not None:
                 return each
             break
     raise TypeError(
@@ -64,26 +56,21 @@ def _language_model_in(model: Any) -> Any:
     )
 
 
-def _parameters_of(cls: Any) -> list[str]:
-    return list(inspect.signature(cls.forward).parameters)[1:]
+@constant_while_compiling
+def _place_of_labels(cls: Any) -> int | None:
+    names = list(inspect.signature(cls.forward).parameters)[1:]
+    return names.index("labels") if "labels" in names else None
 
 
-def _fusing_forward(cls: Any) -> Callable[..., Any]:
-    labels_at = _parameters_of(cls).index("labels")
-
-    @functools.wraps(cls.forward)  # The Trainer reads the signature.
-    def forward(model: Any, *arguments: Any, **keywords: Any) -> Any:
-        own = getattr(model, _EARLIER_FORWARD, None) or functools.partial(cls.forward, model)
-        if (arguments[labels_at] if len(arguments) > labels_at else keywords.get("labels")) is None:
-            return own(*arguments, **keywords)
-        if torch.compiler.is_compiling():
-            _warn_of_compiling(cls.__name__)
-            return own(*arguments, **keywords)
-        with _deferring(model):
-            return own(*arguments, **keywords)
-
-    setattr(forward, _IS_FUSED, True)
-    return forward
+def _forward(model: Any, own: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    place = _place_of_labels(type(model)) if arguments else None
+    if (arguments[place] if place is not None and place < len(arguments) else keywords.get("labels")) is None:
+        return own(*arguments, **keywords)
+    if torch.compiler.is_compiling():
+        _warn_of_compiling(type(model).__name__)
+        return own(*arguments, **keywords)
+    with _deferring(model):
+        return own(*arguments, **keywords)
 
 
 @constant_while_compiling
@@ -113,7 +100,7 @@ def _deferring(model: Any) -> Iterator[None]:
     history.deferrals.append(weakref.ref(deferral))
     if not history.has_warned and (cause := _cause_of_own_path(deferral)):
         history.has_warned = True
-        warnings.warn(f"{type(model).__name__} keeps its own logits despite fuse_loss: {cause}.", stacklevel=4)
+        warnings.warn(f"{type(model).__name__} keeps its own logits despite fuse_loss: {cause}.", stacklevel=5)
 
 
 def _cause_of_own_path(deferral: Deferral) -> str | None:

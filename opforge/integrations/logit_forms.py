@@ -33,7 +33,7 @@ class Product:
     @property
     def tensors(self) -> list[Tensor]:
         """The input, the weight and any bias."""
-        if list(map(_version_of, self._tensors)) != self._versions:
+        if any(_version_of(each) != version for each, version in zip(self._tensors, self._versions, strict=False)):
             raise RuntimeError(
                 "fuse_loss computes logits when they are first read, but the head's input or its frozen weights have "
                 "been overwritten since the forward pass. Read them before that, as with `outputs.logits.sum()`."
@@ -49,9 +49,13 @@ class Product:
 
     def outlast_training(self) -> None:
         """Copies the weights if an optimizer could change them before the logits are read."""
-        pairs = zip(self._parameters, self._tensors[1:], strict=True)
-        if any(own.requires_grad and own.data_ptr() == held.data_ptr() for own, held in pairs):
-            self.copy_weights()
+        if any(each.requires_grad for each in self._parameters):
+            if all(
+                own.data_ptr() != it.data_ptr() for own, it in zip(self._parameters, self._tensors[1:], strict=True)
+            ):
+                self._versions = self._versions[:1]  # An offloaded head has left us its copies, which nothing writes.
+            else:
+                self.copy_weights()
 
     @property
     def is_larger_than_its_logits(self) -> bool:

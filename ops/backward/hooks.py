@@ -27,8 +27,8 @@ class Hooks:
     A parameter is known only by its id, because torch cannot swap a tensor that has a weak reference.
     """
 
-    def __init__(self, method: Callable[[Tensor], None]) -> None:
-        weak = weakref.WeakMethod(method)
+    def __init__(self, method: Callable[[Tensor], None], has_claimed: Callable[[Tensor], bool]) -> None:
+        weak, self.has_claimed = weakref.WeakMethod(method), weakref.WeakMethod(has_claimed)
 
         def call(param: Tensor) -> None:
             if (alive := weak()) is not None:
@@ -91,6 +91,16 @@ class Hooks:
         self._held.pop(key).handle.remove()
         if _OWNERS.get(key) is self:
             del _OWNERS[key]
+
+
+def is_stepped_in_backward(param: Tensor) -> bool:
+    return _owner_of(param) is not None
+
+
+def is_claimed(param: Tensor) -> bool:
+    """Whether an optimizer has found the parameter's gradient final, and will use it up."""
+    has_claimed = None if (owner := _owner_of(param)) is None else owner.has_claimed()
+    return has_claimed is not None and has_claimed(param)
 
 
 def _owner_of(param: Tensor) -> Hooks | None:

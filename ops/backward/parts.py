@@ -11,6 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from ...accelerator import pinned
 from ..drivers.library import Library
 from ..engine.engine import Engine
 from ..engine.shares import Division
@@ -49,6 +50,8 @@ class Parts:
         """Each parameter's bytes by its id, in the parameters' order."""
         self.waiting: set[int] = set()
         """The ids of the parameters that are safe to update only in step()."""
+        self.has_pinned_weights = False
+        """Whether some of the parameters belong to an offloaded model."""
         self._addresses: list[int] | None = None
         self._mode = mode
         self._part_of: dict[int, Part] = {}
@@ -60,11 +63,13 @@ class Parts:
             if (waiting := aliases.sharing_memory(self.params)) != self.waiting:
                 self.waiting, self._part_of = waiting, {}
             self.sizes = {id(param): size_of(param) for param in self.params}
-            self._addresses = addresses
+            self._addresses, self.has_pinned_weights = addresses, any(map(pinned.holds, self.params))
 
     def division(self) -> Division:
         total = sum(compress(self.sizes.values(), map(attrgetter("requires_grad"), self.params)))
-        largest = _LARGEST_OFFLOADED_BUCKET if self._mode.offload else _LARGEST_DEFAULT_BUCKET
+        largest = (
+            _LARGEST_OFFLOADED_BUCKET if self._mode.offload or self.has_pinned_weights else _LARGEST_DEFAULT_BUCKET
+        )
         return Division(self._mode.bucket_bytes or max(1, min(total // _DEFAULT_BUCKETS, largest)), total)
 
     def covering(self, params: Sequence[Tensor], limit: int) -> list[Part]:

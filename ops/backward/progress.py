@@ -1,6 +1,7 @@
 """Records how far one step has come, from its first gradient to step()."""
 
 import weakref
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,10 +10,14 @@ import torch
 from torch import Tensor
 
 from ... import torch_private
+from ...accelerator.bus import Transfer
 from ..engine.guard import BucketGuard
 from ..engine.shares import Division
+from ..engine.staging import Staging
+from ..engine.step import Step
 from ..options.description import StepOptions
 from .parking import ParkedBucket
+from .parts import Part
 from .sources import Source
 
 
@@ -51,6 +56,15 @@ class StartingOptions(NamedTuple):
         return has_new_values or self.values.limit != later.values.limit
 
 
+class BuiltBucket(NamedTuple):
+    """A bucket whose update is checked and allocated, but has not run."""
+
+    parts: list[Part]
+    steps: list[Step]
+    reach: float
+    staging: Staging | None
+
+
 @dataclass
 class Progress:
     """The state of one step, with parameters known by their ids.
@@ -70,6 +84,11 @@ class Progress:
     taken: dict[int, Tensor] = field(default_factory=dict)
     taken_bytes: int = 0
     parked: list[ParkedBucket] = field(default_factory=list)
+    fetched_weights: dict[int, Transfer] = field(default_factory=dict)
+    """The copies that an offloaded model had of the weights whose gradients have arrived."""
+    staged: deque[BuiltBucket] = field(default_factory=deque)
+    """The buckets of an offloaded model that wait for their copies to reach the GPU."""
+    returning: deque[Staging] = field(default_factory=deque)
     used: dict[int, int] = field(default_factory=dict)
     """For each parameter whose update has been launched, the guard's number for its bucket."""
     served: set[str] = field(default_factory=set)
@@ -100,6 +119,10 @@ class Progress:
         self.taken[key], param.grad = param, None
         self.arrived.pop(key, None)
         self.bucket.pop(key, None)
+
+    def await_returns(self, but_for: int = 0) -> None:
+        while len(self.returning) > but_for:
+            self.returning.popleft().await_return()
 
     def updated(self) -> list[Tensor]:
         """The parameters that have really been updated, and not parked or skipped. Asking syncs with the device."""

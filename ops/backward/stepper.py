@@ -15,6 +15,7 @@ from ...accelerator.capture import is_capturing
 from ...accelerator.streams import BucketStreams, current_stream
 from ...signals import SignalsHeld
 from ..engine.guard import BucketGuard
+from ..engine.staging import Staging, fetched_weight
 from ..engine.stepper import Durable, Stepper
 from ..options.family import Family
 from ..options.owner import params_of
@@ -23,10 +24,13 @@ from ..tensors import sharding
 from . import messages, parking, sources
 from .aliases import LateReads
 from .hooks import Hooks, before_each_forward
-from .parts import Parts, size_of
-from .progress import Progress, StartingOptions, arrival
+from .parts import Part, Parts, size_of
+from .progress import BuiltBucket, Progress, StartingOptions, arrival
 from .savings import Loss, Savings
 from .tripwire import Tripwires
+
+_BUCKETS_ON_THE_BUS = 2
+"""An offloaded bucket's copies get as long to arrive, and to return, as backward takes to fill this many more."""
 
 
 def _stream_for(tensor: Tensor) -> torch.cuda.Stream | None:
@@ -44,7 +48,7 @@ class BackwardStepper(Stepper):
     def __init__(self, family: Family, durable: Durable) -> None:
         super().__init__(family, durable)
         self._lock = self.engine.lock
-        self._hooks = Hooks(self._on_gradient)
+        self._hooks = Hooks(self._on_gradient, self._has_claimed)
         self._tripwires = Tripwires(self._on_use)
         self._late_reads = LateReads()
         self._savings = Savings()
@@ -123,6 +127,11 @@ class BackwardStepper(Stepper):
             step.filled += parts.sizes[key]
             if key not in self._shared:
                 step.bucket[key] = param
+                if parts.has_pinned_weights and (transfer := fetched_weight(param)) is not None:
+                    step.fetched_weights[key] = transfer
+
+    def _has_claimed(self, param: Tensor) -> bool:
+        return self._step is not None and id(param) in self._step.arrived
 
     def _admit(self, param: Tensor, backward: int) -> Progress | None:
         """Takes a backward's first gradient, or a parameter's second. It returns None if that is only accumulated."""
@@ -185,6 +194,7 @@ class BackwardStepper(Stepper):
             return
         if torch_private.current_backward() < 0:
             self._streams.join()
+            step.await_returns()
             step.used_early = param
         elif of_grad or "AccumulateGrad" in (torch_private.current_node() or "AccumulateGrad"):
             return
@@ -210,7 +220,10 @@ class BackwardStepper(Stepper):
         grads = _grads_of(params)
         reach = (step.taken_bytes + step.filled) / max(1, step.division.trained_bytes)
         if grads and not self._has_parked(step, parts, params, grads, reach):
-            self._update(step, params, grads, reach, self.options.mode.offload)
+            if parts.has_pinned_weights:
+                self._stage(step, parts, params, grads, reach)
+            else:
+                self._update(step, params, grads, reach, aside=bool(self.options.mode.offload))
         step.bucket, step.filled, step.taken_bytes = {}, 0, step.taken_bytes + step.filled
         taken = [param for param in params if id(param) in grads]
         self._late_reads.watch(taken)
@@ -246,22 +259,53 @@ class BackwardStepper(Stepper):
         assert self._parts is not None
         with self._on_streams(step, grads, aside):
             parts = self._parts.covering(params, step.division.bucket_bytes)
-            built = [
-                self._build(engine, step.options.values, places, members, [grads.get(id(each)) for each in members])
-                for places, members, engine in parts
-            ]
-            controls = step.guard.controls(built, reach)
-            with SignalsHeld():
-                for part, own in zip(parts, built, strict=True):
-                    self.ratios = [*(self.ratios if step.used else ()), *own.ratios()]
-                    step.served |= own.backends
-                    # Parameters are marked first, so that after a failure a weight may miss its update, but never gets
-                    # two.
-                    for param, grad in zip(part.params, own.tensors.grads, strict=True):
-                        if grad is not None:
-                            step.take(param)
-                            step.used[id(param)] = step.guard.bucket_count - 1
-                    part.engine.update(own, controls)
+            self._run(step, self._built(step, parts, grads, reach, None))
+
+    def _stage(
+        self, step: Progress, parts: Parts, params: list[Tensor], grads: dict[int, Tensor], reach: float
+    ) -> None:
+        """Takes a bucket of an offloaded model, and updates an earlier one, whose copies have had time to arrive."""
+        covering = parts.covering(params, step.division.bucket_bytes)
+        # Two steps of one engine would share its launch tables.
+        shares_engine = any(part is other for part in covering for each in step.staged for other in each.parts)
+        self._run_staged(step, but_for=0 if shares_engine else _BUCKETS_ON_THE_BUS - 1)
+        with self._on_streams(step, grads, aside=False):
+            step.staged.append(self._built(step, covering, grads, reach, Staging(step.fetched_weights)))
+            for param in (each for each in params if id(each) in grads):
+                step.take(param)
+
+    def _run_staged(self, step: Progress, but_for: int = 0) -> None:
+        while len(step.staged) > but_for:
+            step.await_returns(but_for=_BUCKETS_ON_THE_BUS - 1)
+            with self._on_streams(step, {}, aside=False):
+                self._run(step, step.staged[0])
+
+    def _built(
+        self, step: Progress, parts: list[Part], grads: dict[int, Tensor], reach: float, staging: Staging | None
+    ) -> BuiltBucket:
+        steps = [
+            self._build(engine, step.options.values, places, members, [grads.get(id(it)) for it in members], staging)
+            for places, members, engine in parts
+        ]
+        return BuiltBucket(parts, steps, reach, staging)
+
+    def _run(self, step: Progress, bucket: BuiltBucket) -> None:
+        controls = step.guard.controls(bucket.steps, bucket.reach)
+        with SignalsHeld(), contextlib.ExitStack() as ending:
+            if (staging := bucket.staging) is not None:
+                step.staged.popleft()
+                step.returning.append(staging)
+                staging.await_copies()
+                ending.callback(staging.send_back)
+            for part, own in zip(bucket.parts, bucket.steps, strict=True):
+                self.ratios = [*(self.ratios if step.used else ()), *own.ratios()]
+                step.served |= own.backends
+                # Parameters are marked first, so that after a failure a weight may miss its update, but never gets two.
+                for param, grad in zip(part.params, own.tensors.grads, strict=True):
+                    if grad is not None:
+                        step.take(param)
+                        step.used[id(param)] = step.guard.bucket_count - 1
+                part.engine.update(own, controls)
 
     def _update_the_rest(self, step: Progress, parts: Parts, left: list[Tensor]) -> None:
         """Updates what backward has left.
@@ -269,6 +313,7 @@ class BackwardStepper(Stepper):
         Parked buckets run just as they would have in backward, so a resumed run has the same bits.
         """
         step.is_finishing = True
+        self._run_staged(step)
         # The last bucket is parked too, so that the device never holds two.
         if not (step.parked and self._has_parked(step, parts, left, _grads_of(left), 1.0)):
             self._update(step, left, _grads_of(left), 1.0, aside=False)
@@ -345,6 +390,8 @@ class BackwardStepper(Stepper):
         self._tripwires.disarm()
         self._late_reads.forget()
         self._streams.join()
+        if self._step is not None:
+            self._step.await_returns()
         self._step = None
 
     def forget_step(self) -> None:

@@ -152,15 +152,15 @@ def _fit_entries(
                 groups[parameter.group]["fp32_optimizer_states"] = True
     parameters = list(store.parameters(groups))
     # The old state stays until the new is whole, but what is the old state's own memory is not pinned again.
-    offload.require_room(parameters, {each.tensor: entry for each, entry in zip(parameters, entries, strict=True)})
+    need = offload.need_of(parameters, {each.tensor: entry for each, entry in zip(parameters, entries, strict=True)})
+    held = need.total - offload.need_of(parameters, store.entries).lacking
     names = {name for group in groups for name in _state_names(store, group)}
     optional = [_optional_slots(store, group) for group in groups]
     state, unknown = {}, dict[str, str]()
-    for parameter, entry in zip(parameters, entries, strict=True):
-        if entry:
+    with need._replace(savings={"optimizer.state.clear() before the load": held, **need.savings}).being_met():
+        for parameter, entry in compress(zip(parameters, entries, strict=True), entries):
             live, at = store.entries.get(parameter.tensor) or {}, parameter.group
-            with offload.naming_the_need(parameters):
-                fitted = state[parameter.tensor] = _fit_state(parameter, entry, live, optional[at], writes)
+            fitted = state[parameter.tensor] = _fit_state(parameter, entry, live, optional[at], writes)
             for name in fitted.keys() - _KNOWN_KEYS - names - live.keys() - parameter.expected.keys():
                 is_like_a_slot = isinstance(fitted[name], Tensor) and fitted[name].shape == parameter.tensor.shape
                 if is_like_a_slot and name != encoding.PHASES_KEY:

@@ -58,6 +58,7 @@ class Library:
         self._verbose = verbose
         self._policy = loading.policy(has_fallback=True)
         self._found: dict[Wanted, Native | None] = {}
+        self._offered: dict[Wanted, bool] = {}
 
     def native_for(self, operands: Operands) -> Native | None:
         """Returns the kernel for these operands, or None for the fallback. Call `require` for their variant first."""
@@ -75,6 +76,14 @@ class Library:
         native = self._found[wanted]
         return "foreach" if native is None else native.driver.name
 
+    def offers(self, wanted: Wanted) -> bool:
+        """Whether there is a native kernel, for a caller who has another way. It builds one, and does not complain."""
+        if wanted not in self._offered:
+            device, program, variant = wanted
+            found = self._obtain(device, program, [variant], is_optional=True) if self._policy.builds else {}
+            self._offered[wanted] = bool(found)
+        return self._offered[wanted]
+
     def require(self, wanted: Iterable[Wanted]) -> None:
         """Loads or builds what is missing. The variants of one device and program are built together."""
         missing: dict[tuple[torch.device, Program], list[Variant]] = {}
@@ -90,13 +99,16 @@ class Library:
                 first, second = map(self._found.__getitem__, stages)
                 self._found[each] = first and second and Native(first.driver, (first.library, second.library))
 
-    def _obtain(self, device: torch.device, program: Program, variants: list[Variant]) -> dict[Variant, Native]:
+    def _obtain(
+        self, device: torch.device, program: Program, variants: list[Variant], is_optional: bool = False
+    ) -> dict[Variant, Native]:
         try:
             driver = driver_for(device)
             circumstances = (device, driver.name, *driver.circumstances())
             memo = loading.memo(codegen.source(program, (), driver.name), *circumstances)
         except BuildError as error:
-            self._fall_back(error, loading.memo(device, error.cause), device.type)
+            if not is_optional:
+                self._fall_back(error, loading.memo(device, error.cause), device.type)
             return {}
 
         def absent() -> list[Variant]:
@@ -113,11 +125,11 @@ class Library:
         found = {}
         for variant in variants:
             library = memo.loaded.get(variant, memo.failure)
-            if isinstance(library, BuildError):
+            if not isinstance(library, BuildError):
+                found[variant] = Native(driver, library)
+            elif not is_optional:
                 # A fault of the machine fails all of an op's programs alike, so they share one warning.
                 self._fall_back(library, loading.memo(*circumstances), driver.name)
-            else:
-                found[variant] = Native(driver, library)
         return found
 
     def _fall_back(self, failure: BuildError, memo: loading.Memo, backend: str) -> None:

@@ -9,11 +9,13 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from ... import torch_private
+from ...accelerator import pinned
+from ...accelerator.capture import is_capturing
 from ...formats.blocks import BLOCK
 from ...formats.noise import key_of
 from ...op_builder.optimizers.staged import StagedProgram
 from ...op_builder.optimizers.variants import Variant
-from ..drivers.library import Wanted
+from ..drivers.library import Library, Wanted
 from ..drivers.operands import Member, Operands, holds_matrices, make_operands
 from ..state.parameter import CHANNELS_LAST, Parameter, Parameters
 from ..state.store import StateStore
@@ -21,7 +23,10 @@ from ..tensors import sharding
 from ..tensors.checks import COMPLEX_DTYPES, FORMAT_OF, check_dtype, check_tensor
 from ..tensors.memory import is_dense, real_view
 from ..tensors.rows import Rows, matrices_of, split_sparse
+from .staging import Staging
 from .step_tensors import StepTensors
+
+_CPU = torch.device("cpu")
 
 
 class CheckedGradient(NamedTuple):
@@ -36,8 +41,8 @@ class CheckedGradient(NamedTuple):
 class StateIntake:
     """The engine's `Intake` for tensors whose state a store owns."""
 
-    def __init__(self, store: StateStore, tensors: StepTensors) -> None:
-        self._store, self._tensors = store, tensors
+    def __init__(self, store: StateStore, tensors: StepTensors, library: Library, staging: Staging | None) -> None:
+        self._store, self._tensors, self._library, self._staging = store, tensors, library, staging
 
     @cached_property
     def _parameters(self) -> Parameters:
@@ -54,10 +59,32 @@ class StateIntake:
         else:
             entry = tensors.states[position] = self._store.make_ready(parameter)
             is_derived = grad.is_derived or admitted is not tensors.grads[position]
-            operands = _operands(parameter, position, entry, grad._replace(is_derived=is_derived))
+            operands = self._placed(
+                parameter, _operands(parameter, position, entry, grad._replace(is_derived=is_derived))
+            )
         if grad.ids is not None and family.checks_row_ids(grad.ids):
             operands.table_label = parameter.label
         return operands
+
+    def _placed(self, parameter: Parameter, operands: Operands) -> Operands:
+        """Decides how an offloaded parameter meets its kernel. By default the GPU's kernel reaches it over the bus.
+
+        The other ways depend on where this step's tensors lie, which a plan does not watch, so they are transient.
+        """
+        kind = operands.member.kind
+        if self._staging is not None and pinned.holds(parameter.tensor) and operands.ids is None:
+            self._staging.take(operands)
+        elif not parameter.goes_to_the_cpu:
+            return operands
+        elif kind.addressable and self._cpu_can_update(operands):
+            kind = kind._replace(runs_on=_CPU)
+        operands.member = operands.member._replace(kind=kind._replace(transient=True))
+        return operands
+
+    def _cpu_can_update(self, operands: Operands) -> bool:
+        kind, tensors = operands.member.kind, (operands.param, operands.grad, *operands.state.values())
+        is_reachable = all(each is not None and pinned.has_one_address(each) for each in tensors)
+        return is_reachable and not is_capturing() and self._library.offers((_CPU, kind.program, kind.variant))
 
 
 def likely_kernel(parameter: Parameter) -> tuple[Wanted, bool] | None:

@@ -51,6 +51,9 @@ class Step:
         settings: Sequence[Settings],
         count: int,
     ) -> None:
+        borrowed = {it.param.device for it in checked.values() if it.member.kind.runs_on != it.param.device}
+        # Where the CPU takes a share of a GPU's parameters, the GPU's work is queued first, so that both run at once.
+        launches = sorted(launches, key=lambda launch: launch.device.type == "cpu") if borrowed else launches
         self.tensors, self.launches = tensors, launches
         self._checked = checked
         """These operands may hold gradients that were derived for this step, and that must live until it has run."""
@@ -58,6 +61,8 @@ class Step:
         self._batches = matrices.batches_of(staged, tensors.grads) if staged else []
         for launch in launches:
             launch.configure(settings, count)
+        for device in borrowed:
+            torch.cuda.current_stream(device).synchronize()  # The CPU is about to read what that stream writes.
         # Checking row ids waits for a GPU, so it comes last, and only if a launch is in doubt.
         doubtful = [each for each in checked.values() if each.table_label is not None]
         if doubtful and not all(launch.vouches_for_ids() for launch in launches):

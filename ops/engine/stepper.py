@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...accelerator import pinned
 from ..drivers.library import Library
 from ..options.choices import Choices
 from ..options.description import StepOptions
@@ -21,8 +22,11 @@ from ..state.store import StateRecords, StateStore, entries_of
 from . import intake
 from .engine import Engine
 from .guard import GradientGuard
+from .staging import Staging
 from .step import LaunchRatios, Step
 from .step_tensors import StepTensors
+
+_QUIETLY = contextlib.nullcontext()
 
 
 @dataclass
@@ -71,6 +75,8 @@ class Stepper:
     def start(self) -> None:
         """The optimizer has got the groups that it was made with."""
         self.store.substitutes.note_groups(self.options.groups)
+        if any(map(pinned.holds, self.options.params)):
+            self.store.need(with_gradients=not self.options.mode.step_in_backward).require()
         self.take_groups(self.options.groups)
         self.is_started = True
 
@@ -107,7 +113,8 @@ class Stepper:
 
     def _use_gradients(self, grad_scale: Any, found_inf: Any) -> None:
         options, params = self._read_options(), self.options.params
-        step = self._build(self.engine, options, range(len(params)), params, [param.grad for param in params])
+        with _QUIETLY if self.served else pinned.showing_progress(self.store.need().lacking):
+            step = self._build(self.engine, options, range(len(params)), params, [param.grad for param in params])
         controls = self.guard.controls(step, options.limit, grad_scale, found_inf)
         self.served, self.ratios = step.backends or self.served, step.ratios()
         self.engine.update(step, controls, then=[self.store.after_step])
@@ -123,17 +130,23 @@ class Stepper:
         store.substitutes.check_step(self.options)
         options = self.options.for_step()
         if not self.served:
-            store.require_room()
+            store.need().require()
         return options
 
     def _build(
-        self, engine: Engine, options: StepOptions, places: Sequence[int], params: list[Tensor], grads: list[Any]
+        self,
+        engine: Engine,
+        options: StepOptions,
+        places: Sequence[int],
+        params: list[Tensor],
+        grads: list[Any],
+        staging: Staging | None = None,
     ) -> Step:
         """Builds the step of the parameters that stand at `places` in the optimizer, which may be only some."""
         tensors = StepTensors(
             params, grads, entries_of(params, self.store.entries), options.layouts, options.sizes, places
         )
-        return engine.build(tensors, intake.StateIntake(self.store, tensors), options.settings)
+        return engine.build(tensors, intake.StateIntake(self.store, tensors, engine.library, staging), options.settings)
 
     @contextlib.contextmanager
     def between_steps(self) -> Iterator[None]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...accelerator import pinned
 from ...accelerator.capture import is_capturing
 from . import kernels
 
@@ -146,7 +147,8 @@ class _Sweep:
         self._dtype = dtype = torch.float32 if is_widened else settings.dtype
         # Products are stored divided by this, which also leaves the kernel a scale that is not negative.
         self._divisor = math.copysign(_FP16_HEADROOM if dtype == torch.float16 else 1.0, settings.logit_scale)
-        self._weights = [weight.to(dtype) for weight in head.weights]
+        # A product would read an offloaded weight over the bus many times.
+        self._weights = [weight.to(dtype, copy=pinned.holds(weight)) for weight in head.weights]
         self._bias = None if head.bias is None else (head.bias / self._divisor).to(dtype)
         class_count = len(head.weights[0])
         aligned = class_count - class_count % _ROW_ALIGNMENT

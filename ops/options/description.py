@@ -20,7 +20,8 @@ class Mode(NamedTuple):
     step_in_backward: bool
     bucket_bytes: int | None
     clipping: str
-    offload: bool
+    offload: bool | None
+    """None keeps a parameter's state where the parameter lives."""
 
     def check_limit(self, max_grad_norm: float | None) -> None:
         if max_grad_norm and self.step_in_backward and self.clipping != "running":
@@ -94,7 +95,7 @@ class GroupLayout(NamedTuple):
     storage: Storage
     exempt_from_decay: frozenset[int]
     """The indices, within the group, of the parameters that get no weight decay."""
-    offload: bool
+    mode: Mode
     holds_tables: bool
     """A row is all that one index of a parameter's first dimension names."""
 

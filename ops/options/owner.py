@@ -89,7 +89,7 @@ class Options:
             bindings = bindings if decay is None else [_with_average(each, decay) for each in bindings]
             numbers |= {(each.rule.program, is_exempt): each.numbers for each in bindings}
         rules = tuple(each.rule for each in bindings)
-        layout = GroupLayout(rules, storage, exempt, self.mode.offload, family.holds_tables)
+        layout = GroupLayout(rules, storage, exempt, self.mode, family.holds_tables)
         return layout, Settings(learning_rate(group["lr"]), multiplier, numbers)
 
     def admit(self, group: Group) -> None:

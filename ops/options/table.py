@@ -40,7 +40,7 @@ class ExtraOptions(TypedDict, total=False):
     step_in_backward: bool
     bucket_bytes: int | None
     clipping: str
-    offload: bool
+    offload: bool | None
 
 
 class SharedOptions(ExtraOptions, total=False):
@@ -108,7 +108,7 @@ OPTIONS = {
     "step_in_backward": Option(False, Scope.OPTIMIZER, switch),
     "bucket_bytes": Option(None, Scope.OPTIMIZER, _byte_count),
     "clipping": Option("exact", Scope.OPTIMIZER, _clipping),
-    "offload": Option(False, Scope.OPTIMIZER, switch),
+    "offload": Option(None, Scope.OPTIMIZER, switch),
 }
 
 

@@ -29,8 +29,7 @@ def lending_averages(store: StateStore) -> Iterator[None]:
     # A parameter that has never been updated is its own average.
     kept = [each for each in kept if each.tensor not in store.records.placeholders]
     averages = {each.tensor: _average_of(store, each) for each in kept}
-    on_host = store.options.mode.offload
-    own = {param: _shard(param).to("cpu" if on_host else _shard(param).device, copy=True) for param in averages}
+    own = {it.tensor: _shard(it.tensor).to("cpu" if it.is_offloaded else it.runs_on, copy=True) for it in kept}
 
     def give_back() -> None:
         with SignalsHeld():

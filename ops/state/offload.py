@@ -1,24 +1,43 @@
-"""What `offload=True` asks of the host."""
+"""What offloaded state asks of the host."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ...accelerator import pinned
-from ...system import HERE
+from ...accelerator.room import Need
 from .parameter import Parameter
 from .residence import Residence
 
-_GIB = 2**30
+_COMPACT, _IN_BACKWARD = "state_dtype='int8' and master_bits=24", "step_in_backward=True and no accumulation"
+_COMPACT_BYTES = 3
 
 
-def require_room(parameters: Iterable[Parameter], state: Mapping[Any, Any]) -> None:
-    """Asks before anything is pinned, because Linux kills a process that takes too much, with no error."""
-    total, lacking = _bytes_to_pin(parameters, state)
-    available, limiter = HERE.available_memory() if lacking else (0, "")
-    if lacking > available:
-        cause = f"{limiter} can give only {(available + total - lacking) / _GIB:.2f} GiB"
-        raise _refusal(total, cause, "Free some memory" if limiter == "the host" else "Raise its limit")
+def need_of(parameters: Iterable[Parameter], state: Mapping[Any, Any], with_gradients: bool = False) -> Need:
+    """The pinned memory of the parameters' state, and how much of it `state` still lacks.
+
+    `with_gradients` adds the gradients that an offloaded model has yet to make.
+    """
+    total = lacking = of_gradients = beyond_compact = 0
+    by_block: Counter[int | None] = Counter()
+    for parameter in parameters:
+        if (tensor := parameter.tensor).requires_grad and parameter.is_offloaded:
+            held = state.get(tensor) or {}
+            sizes = {key: it.nbytes for key, it in parameter.expected.items() if it.residence is Residence.PINNED}
+            gradient = tensor.nbytes if with_gradients and pinned.holds(tensor) and tensor.grad is None else 0
+            total += (own := sum(sizes.values()))
+            lacking += sum(size for key, size in sizes.items() if Residence.of(held.get(key)) is not Residence.PINNED)
+            of_gradients += gradient
+            beyond_compact += max(0, own - _COMPACT_BYTES * tensor.numel())
+            if pinned.holds(tensor):
+                by_block[pinned.block_of(tensor)] += tensor.nbytes + gradient + own
+    savings = {_COMPACT: beyond_compact, _IN_BACKWARD: of_gradients}
+    if max(savings.values()) < beyond_compact + of_gradients:
+        savings[f"{_COMPACT}, and also {_IN_BACKWARD}"] = beyond_compact + of_gradients
+    who = "keeping the gradients and the optimizer's state" if of_gradients else "the optimizer's state"
+    blocks = [size for block, size in by_block.items() if block is not None]
+    return Need(who, total + of_gradients, lacking + of_gradients, blocks, savings)
 
 
 @contextlib.contextmanager
@@ -27,25 +46,4 @@ def naming_the_need(parameters: Iterable[Parameter]) -> Iterator[None]:
     try:
         yield
     except pinned.PinningError as error:
-        cause = f"the system refused to pin more than {pinned.bytes_held() / _GIB:.2f} GiB ({error})"
-        raise _refusal(_bytes_to_pin(parameters, {})[0], cause, HERE.how_to_pin_more()) from error
-
-
-def _bytes_to_pin(parameters: Iterable[Parameter], state: Mapping[Any, Any]) -> tuple[int, int]:
-    """How many bytes the parameters need in all, and how many of those `state` still lacks."""
-    total = lacking = 0
-    for parameter in parameters:
-        if parameter.tensor.requires_grad and parameter.is_offloaded:
-            held = state.get(parameter.tensor) or {}
-            for key, expected in parameter.expected.items():
-                if expected.residence is Residence.PINNED:
-                    total += expected.nbytes
-                    lacking += 0 if Residence.of(held.get(key)) is Residence.PINNED else expected.nbytes
-    return total, lacking
-
-
-def _refusal(total: int, cause: str, remedy: str) -> MemoryError:
-    return MemoryError(
-        f"offload=True needs {total / _GIB:.2f} GiB of pinned host memory ({total:,} bytes), but {cause}. "
-        f"{remedy}, or keep less state: `opforge memory` lists what each recipe needs."
-    )
+        raise need_of(parameters, {}).refusal_to_pin(error) from error

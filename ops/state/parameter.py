@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from ...accelerator import pinned
 from ...formats import blocks
 from ...formats.masters import Weights
 from ...formats.plain import Plain
@@ -25,6 +26,7 @@ from ..options.values import Group, Unsupported, number
 from ..tensors import sharding
 from ..tensors.checks import COMPLEX_DTYPES, check_dtype
 from ..tensors.rows import Rows, matrices_of, table_of
+from . import cpu_share
 from .residence import Residence
 
 _STEP_LIMIT = 2**32 - 128
@@ -79,7 +81,7 @@ class Parameter:
 
     @property
     def runs_on(self) -> torch.device:
-        """Where the kernel that updates this parameter runs."""
+        """The parameter's device, on which its kernel runs unless it `goes_to_the_cpu`."""
         return cast("torch.device", sharding.local(self.tensor).device)
 
     def slot(self, name: str) -> SlotLayout:
@@ -153,7 +155,10 @@ class Parameter:
             shapes = self._shape(per, whole), self._shape(per, local)
             each = StateTensor(self._dtype(per, dtype), *shapes, self._placement(per), per)
             expected[name] = each._replace(residence=Residence.choose(self.is_offloaded, per, each.nbytes))
-        return expected | dict.fromkeys(headers, StateTensor(torch.int32, count, count, None, "block"))
+        expected |= dict.fromkeys(headers, StateTensor(torch.int32, count, count, None, "block"))
+        if self.goes_to_the_cpu:  # The CPU must reach all of its state, however small.
+            return {name: each._replace(residence=Residence.PINNED) for name, each in expected.items()}
+        return expected
 
     @property
     def master_key(self) -> str | None:
@@ -190,7 +195,19 @@ class Parameter:
 
     @property
     def is_offloaded(self) -> bool:
-        return self.layout.offload and bool(sharding.local(self.tensor).is_cuda)
+        """Whether its state lives in pinned memory."""
+        wish, shard = self.layout.mode.offload, sharding.local(self.tensor)
+        return wish is not False and (pinned.holds(shard) or bool(wish and shard.is_cuda))
+
+    @cached_property
+    def goes_to_the_cpu(self) -> bool:
+        """Whether the CPU updates it, wherever it can, while the GPU updates the others over the bus."""
+        return pinned.holds(self.tensor) and self.position in self.all.cpu_share
+
+    @property
+    def suits_the_cpu(self) -> bool:
+        is_plain = not (self.program.walks_rows or isinstance(self.program, StagedProgram) or self.tensor.is_complex())
+        return is_plain and self.is_offloaded and not self.layout.mode.step_in_backward
 
     def new_state(self, name: str) -> Tensor:
         """A tensor that is not filled yet. It is placed as the parameter is, so a DTensor's state is a DTensor."""
@@ -200,7 +217,7 @@ class Parameter:
             return expected.residence.empty_like(param, expected.dtype, order)
         if self.program.walks_rows:
             self.rows()
-        shard = sharding.local(param).new_empty(expected.local_shape, dtype=expected.dtype)
+        shard = expected.residence.empty(expected.local_shape, expected.dtype, self.runs_on)
         return sharding.distributed(shard, expected.placement, expected.shape)
 
     def new_step(self, count: Any) -> Tensor:
@@ -210,7 +227,8 @@ class Parameter:
                 f"the step count of {self.label} must be a whole number below 2^32, but got {value!r}. "
                 "Set it to the number of updates that the parameter has had."
             )
-        return torch.full((), value, dtype=torch.float32, device=sharding.local(self.tensor).device)
+        residence = Residence.PINNED if self.goes_to_the_cpu else Residence.DEVICE
+        return residence.empty((), torch.float32, self.runs_on).fill_(value)
 
     def check_saved(self, key: str, saved: Tensor, shape: tuple[int, ...], placement: Any) -> None:
         if saved.shape != shape:
@@ -226,8 +244,8 @@ class Parameter:
             )
 
     def is_step(self, step: Any) -> bool:
-        device = sharding.local(self.tensor).device
-        return type(step) is Tensor and step.dtype == torch.float32 and step.dim() == 0 and step.device == device
+        is_a_count = type(step) is Tensor and step.dtype == torch.float32 and step.dim() == 0
+        return is_a_count and step.device == self.runs_on and (not self.goes_to_the_cpu or pinned.holds(step))
 
 
 class Parameters:
@@ -249,6 +267,14 @@ class Parameters:
 
     def __iter__(self) -> Iterator[Parameter]:
         return map(self.__getitem__, range(self._starts[-1]))
+
+    @cached_property
+    def cpu_share(self) -> frozenset[int]:
+        """The positions of the offloaded parameters that the CPU updates."""
+        travelling = [each for each in self if each.tensor.requires_grad and pinned.holds(each.tensor)]
+        return cpu_share.choose(
+            {it.position: it.tensor for it in travelling}, {it.position for it in travelling if it.suits_the_cpu}
+        )
 
     @cached_property
     def batches(self) -> dict[int, BatchKey]:

@@ -37,7 +37,7 @@ def is_asked_for(groups: Sequence[Group]) -> bool:
 
 
 def make(store: StateStore) -> None:
-    store.require_room()
+    store.need().require()
     for parameter in store.parameters():
         if (grad := parameter.tensor.grad) is not None:
             parameter.admit_gradient(store.options.family, grad)

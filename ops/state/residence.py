@@ -19,6 +19,11 @@ class Residence(enum.Enum):
         """Headers and small tensors stay: they are little of the state, and would cross the bus in many transfers."""
         return cls.PINNED if is_offloaded and per == "element" and size >= pinned.SMALLEST_BYTES else cls.DEVICE
 
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        if self is Residence.DEVICE:
+            return torch.empty(shape, dtype=dtype, device=device)
+        return pinned.empty_like(torch.empty(shape, dtype=dtype, device="meta"), device)
+
     def empty_like(self, param: Tensor, dtype: torch.dtype, order: torch.memory_format) -> Tensor:
         """A tensor that is shaped and distributed as the parameter is."""
         if self is Residence.DEVICE:

@@ -9,7 +9,9 @@ from typing import Any, cast
 
 from torch import Tensor
 
+from ...accelerator import pinned
 from ...accelerator.capture import is_capturing
+from ...accelerator.room import Need
 from ..options.description import Storage
 from ..options.family import StateEntry
 from ..options.owner import Options
@@ -95,9 +97,10 @@ class StateStore:
         if self.masters.has_unsettled:
             self.masters.settle_all(self.parameters(), self.entries)
 
-    def require_room(self) -> None:
-        if self.options.mode.offload:
-            offload.require_room(self.parameters(), self.entries)
+    def need(self, with_gradients: bool = False) -> Need:
+        """The pinned memory that the state takes."""
+        is_any_pinned = self.options.mode.offload or any(map(pinned.holds, self.options.params))
+        return offload.need_of(self.parameters() if is_any_pinned else (), self.entries, with_gradients)
 
     def require_own_weights(self, action: str) -> None:
         if self.lent_averages is not None:

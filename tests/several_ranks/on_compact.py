@@ -6,15 +6,19 @@ import pytest
 import torch
 from on_checkpoints import feed, load, save
 from on_ddp import assert_replicas_equal
+from support import bus_stand_in
 from support.cases import ADAMW, CASE
 from support.checking import assert_same_bits
 from support.compact import COMPACT, EIGHT_BIT, encodings, quantization_step
 from support.meshes import backend_of, line, random_grads, random_param, sharded_model, spread, square
-from support.unsharded import Unsharded, make_model, train, whole
+from support.unsharded import Unsharded, loss_of, make_model, train, whole
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 
+from opforge.accelerator import pinned
+from opforge.memory import offload
 from opforge.ops.tensors.sharding import local
 
 WIDE_SHAPES = [(5, 256), (3, 200), (1, 384), (300,)]
@@ -55,6 +59,46 @@ def check_replicas_stay_equal(job):
         assert encodings(optimizer.state[model.module[0].weight])
         assert_replicas_equal(model.parameters())
         assert_replicas_equal(value for state in optimizer.state.values() for value in state.values())
+
+
+def check_offload_names_the_recipe_for_several_gpus(job):
+    wrapped = [DistributedDataParallel(make_model(job.device)), sharded_model(line(job))]
+    for model in wrapped + [make_model()] * (job.world > 1):
+        with pytest.raises(RuntimeError, match=r"serves one GPU.*CPUOffloadPolicy"):
+            offload(model)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pinned, "SMALLEST_BYTES", 16)
+        if job.device == "cpu":
+            bus_stand_in.route_cpu_tensors(patch)
+        model = offload(make_model().requires_grad_(False), device=job.device).requires_grad_()
+        with pytest.raises(RuntimeError, match="under DistributedDataParallel"):
+            train(DistributedDataParallel(model), ADAMW.make(model.parameters()), range(1), job)
+
+
+def check_that_recipe_accumulates_clips_and_resumes(job):
+    def start():
+        model = sharded_model(line(job), torch.bfloat16, offload_policy=CPUOffloadPolicy(job.device == "cuda"))
+        return model, ADAMW.make(model.parameters(), lr=0.01, max_grad_norm=0.05, **COMPACT)
+
+    def run(model, optimizer, steps):
+        for step in steps:
+            optimizer.zero_grad()
+            for half in range(2):
+                loss_of(model, 2 * step + half, job).backward()
+            optimizer.step()
+        return local_contents(model, optimizer)
+
+    model, optimizer = start()
+    run(model, optimizer, range(1))
+    resident = sharded_model(line(job), torch.bfloat16)
+    run(resident, theirs := ADAMW.make(resident.parameters(), lr=0.01, max_grad_norm=0.05, **COMPACT), range(1))
+    torch.testing.assert_close(optimizer.grad_norm.cpu(), theirs.grad_norm.cpu())
+    for own, expected in zip(model.parameters(), resident.parameters(), strict=True):
+        torch.testing.assert_close(local(own), local(expected).cpu())
+    assert optimizer.backends == {"cpu"} and optimizer.grad_norm > 0.05
+    save(model, optimizer, job.folder / f"on-the-cpu-{job.world}")
+    load(*(resumed := start()), job.folder / f"on-the-cpu-{job.world}")
+    assert_same_bits(run(*resumed, range(1, 3)), run(model, optimizer, range(1, 3)))
 
 
 def check_each_step_on_shards_follows_the_whole(job):

@@ -1,0 +1,104 @@
+"""A stop is a module whose weights come to the GPU together. This file lends it their copies while it runs."""
+
+import weakref
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..accelerator import pinned
+from ..accelerator.bus import Bus, Transfer
+
+
+class Loan(NamedTuple):
+    """For the length of a call, `param` has the memory of a copy on the GPU."""
+
+    param: Tensor
+    home: Tensor
+    transfer: Transfer
+
+
+def travellers_of(params: Iterable[Tensor]) -> list[Tensor]:
+    """The parameters that are in pinned memory now. The user may replace, convert or move them at any time.
+
+    One that step_in_backward has taken has another class until step(), and is left where it is.
+    """
+    return [param for param in params if type(param) is nn.Parameter and pinned.holds(param)]
+
+
+class Stop:
+    def __init__(self, module: nn.Module, is_a_block: bool, bus: Bus) -> None:
+        self._module, self.is_a_block, self._bus = weakref.ref(module), is_a_block, bus
+        # A lookup reads only its rows, and reads them once, so it does best to read pinned memory.
+        self._is_a_lookup = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        self._copies: dict[int, Transfer] = {}
+        self.after: Stop | None = None
+        """The stop that came next in the last forward pass."""
+        self.before: Stop | None = None
+        self.is_read_in_backward = True
+        """Whether the last backward pass needed its weights."""
+        self.is_lent = False
+        self._probed_modes: set[bool] = set()
+        self._edits_itself = self._is_edited_from_outside = False
+
+    def params(self, part: nn.Module | None = None) -> list[Tensor]:
+        module = self._module() if part is None else part
+        return [] if module is None else travellers_of(module.parameters(recurse=self.is_a_block))
+
+    def weights(self, part: nn.Module | None = None) -> list[Tensor]:
+        """The parameters that a call needs on the GPU."""
+        return [] if self._is_a_lookup else self.params(part)
+
+    def fetch_ahead(self) -> None:
+        if not (self._is_edited_from_outside or self.is_lent):
+            self.fetch()
+
+    def fetch(self) -> None:
+        for param in self.weights():
+            self.transfer_of(param)
+
+    def transfer_of(self, param: Tensor) -> Transfer:
+        if (known := self._copies.get(id(param))) is None or not known.is_of(param):
+            known = self._copies[id(param)] = self._bus.weights[id(param)] = self._bus.fetch(param)
+        return known
+
+    def drop_copies(self) -> None:
+        """Whoever still has a view of a copy keeps its memory, so none is ever reused too soon."""
+        self._copies = {}
+
+    def lend(self, part: nn.Module, loans: list[Loan]) -> None:
+        """Gives the parameters of the module, or of a part of it, their copies. Each loan is listed before it is made."""
+        for param in self.weights(part):
+            transfer = self.transfer_of(param)
+            if self._is_probing(part) and not torch.equal(transfer.wait(), param):
+                self._is_edited_from_outside = True
+                del self._copies[id(param)]
+                transfer = self.transfer_of(param)
+            loans.append(Loan(param, param.data, transfer))
+            param.data = transfer.wait()
+
+    def take_back(self, part: nn.Module, loans: list[Loan]) -> None:
+        """Gives the parameters their own memory again, with whatever the call has written to them."""
+        for param, home, transfer in loans:
+            now = param.data
+            if now.data_ptr() == home.data_ptr():
+                continue
+            if (now.shape, now.dtype, now.device) != (home.shape, home.dtype, home.device):
+                continue  # The call has assigned other data, with which the parameter stays on the GPU.
+            param.data = home
+            is_known_written = now.data_ptr() != transfer.copy.data_ptr() or not transfer.is_of(param)
+            if self._is_probing(part) and not (is_known_written or torch.equal(now, home)):
+                self._edits_itself = True
+            if is_known_written or self._edits_itself:
+                home.copy_(now)
+                self._copies.pop(id(param), None)
+        if part is self._module():
+            self._probed_modes.add(part.training)
+
+    def _is_probing(self, part: nn.Module) -> bool:
+        """torch keeps no record of a write through `.data`. So the first call in each mode compares the values.
+
+        If they differ, this stop's weights are from then on fetched at the last moment, or always written back.
+        """
+        return part.training not in self._probed_modes and part is self._module()
