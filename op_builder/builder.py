@@ -1,8 +1,9 @@
 """The base of every op builder."""
 
+import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self
 
 from . import loading, switches
 from .cache import dependencies
@@ -16,8 +17,6 @@ from .toolchains.base import Toolchain, Unit
 
 _CHOOSE_THE_TOOLS = ("CXX", "CUDA_HOME", "CUDA_PATH", "PATH", "DS_SKIP_CUDA_CHECK", "TORCH_CUDA_ARCH_LIST")
 
-Loaded = TypeVar("Loaded")
-
 
 @dataclass(frozen=True)
 class Status:
@@ -26,6 +25,13 @@ class Status:
     state: Readiness | Literal["fallback", "unavailable"]
     reason: str = ""
     remedy: str = ""
+
+
+class FallingBack(NamedTuple):
+    """The outcome of an attempt whose fallback is to run."""
+
+    warn: Callable[[], None] = lambda: None
+    """The attempt's caller gives the warning, which then names the line that called it in turn."""
 
 
 class OpBuilder(ExtensionMembers):
@@ -60,8 +66,11 @@ class OpBuilder(ExtensionMembers):
 
     def load(self, verbose: bool = False) -> Any:
         """Returns the op's functions: from memory, a prebuild or the cache, compiled now, or else from `fallback()`."""
-        loaded = self._attempt(loading.policy(self._has_fallback()), lambda: [self.jit_load(verbose)])
-        return loaded[0] if loaded else self.fallback()
+        loaded = self._attempt(loading.policy(self._has_fallback()), lambda: self.jit_load(verbose))
+        if not isinstance(loaded, FallingBack):
+            return loaded
+        loaded.warn()
+        return self.fallback()
 
     def jit_load(self, verbose: bool = False) -> Any:
         """Loads the op as `load()` does, but raises BuildError in place of falling back."""
@@ -101,20 +110,25 @@ class OpBuilder(ExtensionMembers):
         """The host libraries through which the kernels of `units_to_prebuild` are called."""
         return []
 
-    def _attempt(self, policy: loading.Policy, load: Callable[[], Loaded], part: Hashable = None) -> Loaded | None:
-        """Runs `load` under the policy. Returns None if the fallback is to run. `part` tells an op's builds apart."""
+    def _attempt(self, policy: loading.Policy, load: Callable[[], Any], part: Hashable = None) -> Any:
+        """Runs `load` under the policy, and returns its result or a FallingBack. `part` tells an op's builds apart."""
         if not policy.falls_back:
             with naming_errors(self.name):
                 return load()
-        if policy.builds:
-            attempt = loading.memo("attempt", type(self), self.name, part, *self._circumstances())
-            if attempt.failure is None:
-                try:
-                    return load()
-                except BuildError as error:
-                    attempt.failure = error.with_traceback(None)
-            loading.fall_back(attempt.failure, self.name, attempt, allowed=True, substitute="Its fallback")
-        return None
+        if not policy.builds:
+            return FallingBack()
+        attempt = loading.memo("attempt", self._kind(), self.name, part, *self._circumstances())
+        if attempt.failure is None:
+            try:
+                return load()
+            except BuildError as error:
+                attempt.failure = error.with_traceback(None)
+        warn = functools.partial(loading.fall_back, allowed=True, substitute="Its fallback")
+        return FallingBack(functools.partial(warn, attempt.failure, self.name, attempt))
+
+    def _kind(self) -> Hashable:
+        """Builders of one kind, name and circumstances fail alike."""
+        return type(self)
 
     def _require_own_consent(self) -> None:
         """Raises if an override of is_compatible() refuses.

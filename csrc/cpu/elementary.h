@@ -34,8 +34,13 @@ template <class Real, class Reals = Real, class Words = typename FloatingFormat<
     static constexpr Real rounder = Real(implicit_bit + implicit_bit / 2);
     static constexpr Word bits_of_rounder = (bias + fraction_bits) << fraction_bits | implicit_bit / 2;
 
-    OPFORGE_ALWAYS_INLINE Words bits_of(Reals value) { return __builtin_bit_cast(Words, value); }
-    OPFORGE_ALWAYS_INLINE Reals real_of(Words bits) { return __builtin_bit_cast(Reals, bits); }
+    template <class To, class From> OPFORGE_ALWAYS_INLINE To with_bits_of(From value) {
+        To result;
+        __builtin_memcpy(&result, &value, sizeof result);
+        return result;
+    }
+    OPFORGE_ALWAYS_INLINE Words bits_of(Reals value) { return with_bits_of<Words>(value); }
+    OPFORGE_ALWAYS_INLINE Reals real_of(Words bits) { return with_bits_of<Reals>(bits); }
     OPFORGE_ALWAYS_INLINE Reals magnitude_of(Reals value) { return real_of(bits_of(value) & ~sign_bit); }
 
     static constexpr double factorial(int whole) { return whole < 2 ? 1 : whole * factorial(whole - 1); }

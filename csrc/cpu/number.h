@@ -85,11 +85,26 @@ static inline Halves narrow(BF16, Floats value) { return upper_halves(round_to_u
 static inline Halves narrow_exact(BF16, Floats value) { return upper_halves(to_bits(value)); }
 static inline Halves narrow_exact(F16, Floats value) { return narrow(F16(), value); }
 
+#include "elementary.h"
+
+// Doubles fill two registers, and GCC would compare them one lane at a time. So they are taken in halves.
+typedef double HalfOfDoubles __attribute__((vector_size(4 * LANES)));
+typedef u64 HalfOfDoubleBits __attribute__((vector_size(4 * LANES)));
+
+// A lone double is computed once for a tensor, and so is left to the C library, whose bits the releases have fixed.
+#define OPFORGE_FUNCTION_OF_1(name, c)                                                                    \
+    static inline double name(double x) { return __builtin_##c(x); }                                      \
+    static inline Floats name(Floats x) { return Elementary<float, Floats, Bits>::c(x); }                 \
+    static inline Doubles name(Doubles x) {                                                               \
+        HalfOfDoubles halves[2];                                                                          \
+        __builtin_memcpy(halves, &x, sizeof x);                                                           \
+        halves[0] = Elementary<double, HalfOfDoubles, HalfOfDoubleBits>::c(halves[0]);                    \
+        halves[1] = Elementary<double, HalfOfDoubles, HalfOfDoubleBits>::c(halves[1]);                    \
+        __builtin_memcpy(&x, halves, sizeof x);                                                           \
+        return x;                                                                                         \
+    }
+
 #define OPFORGE_EACH_LANE_OF(x, value) for (int lane = 0; lane < LANES; ++lane) x[lane] = value; return x
-#define OPFORGE_FUNCTION_OF_1(name, c)                                                            \
-    static inline double name(double x) { return __builtin_##c(x); }                              \
-    static inline Floats name(Floats x) { OPFORGE_EACH_LANE_OF(x, __builtin_##c##f(x[lane])); }   \
-    static inline Doubles name(Doubles x) { OPFORGE_EACH_LANE_OF(x, __builtin_##c(x[lane])); }
 #define OPFORGE_FUNCTION_OF_2(name, c)                                                                               \
     static inline double name(double x, double y) { return __builtin_##c(x, y); }                                    \
     static inline Floats name(Floats x, Floats y) { OPFORGE_EACH_LANE_OF(x, __builtin_##c##f(x[lane], y[lane])); }   \

@@ -3,7 +3,7 @@
 #pragma once
 
 namespace opforge {
-#ifdef OPFORGE_CHECK_BOUNDS
+#ifdef OPFORGE_INDICES_ARE_CHECKED
 // A call's first stray index is noted here, and Python raises once the kernel has ended. Nothing is thrown and nothing
 // traps, since the first would not leave torch's threads and the second would kill a CUDA context.
 struct StrayIndex {
@@ -36,7 +36,7 @@ public:
 
     template <class... Indices> __attribute__((always_inline)) Element& operator()(Indices... indices) const {
         static_assert(sizeof...(Indices) == Rank, "an opforge::Tensor takes one index for each of its dimensions");
-#ifdef OPFORGE_CHECK_BOUNDS
+#ifdef OPFORGE_INDICES_ARE_CHECKED
         if (!holds<0>(indices...)) return stray->in_place_of(start);
 #endif
         return start[offset_of<0>(indices...)];
@@ -52,7 +52,7 @@ private:
         return index * strides[Dimension] + offset_of<Dimension + 1>(others...);
     }
 
-#ifdef OPFORGE_CHECK_BOUNDS
+#ifdef OPFORGE_INDICES_ARE_CHECKED
     StrayIndex* stray;
     long long argument;
 

@@ -7,9 +7,9 @@ from setuptools import setup
 
 sys.path.insert(0, str(Path(__file__).absolute().parent))
 
-from rms_norm.builders import CPURMSNormBuilder, CUDARMSNormBuilder
+from rms_norm.builders import RMSNormBuilder
 
 setup(
-    ext_modules=[CPURMSNormBuilder().builder(), CUDARMSNormBuilder().builder()],
+    ext_modules=[RMSNormBuilder().builder()],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},  # the kernels serve every version of Python
 )

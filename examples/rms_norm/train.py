@@ -1,11 +1,16 @@
 """Trains one small model through the kernels: eagerly, compiled as one graph, and on a GPU also as a CUDA graph."""
 
 import torch
-from rms_norm.layer import RMSNorm
+from rms_norm.layer import rms_norm
 
 from opforge.ops import AdamW
 
 STEPS, WARM_UP_STEPS = 100, 3
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    def forward(self, x):
+        return rms_norm(x, self.weight, self.eps)
 
 
 def train(device, mode, norm=RMSNorm):

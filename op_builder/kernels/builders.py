@@ -1,14 +1,13 @@
 """The builders of header-free kernels, which users subclass."""
 
 import dataclasses
-import functools
 from abc import abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 from .. import loading
-from ..builder import OpBuilder
+from ..builder import FallingBack, OpBuilder
 from ..cache.entries import Readiness
 from ..declarations import declared_paths
 from ..errors import BuildError, IncompatibleError, naming_errors
@@ -18,7 +17,7 @@ from ..toolchains.base import Toolchain, Unit
 from ..wheels import prebuilt_extension
 from .backends import BACKENDS, Backend, Cpu, Cuda
 from .constants import check_names
-from .exports import FunctionNamespace
+from .exports import ExportedFunctions, FunctionNamespace
 from .following import FollowingFunctions, Origin
 from .library import Library
 
@@ -130,14 +129,14 @@ class KernelBuilder(HeaderFreeBuilder):
                     libraries[device] = library
             except BuildError as error:
                 libraries[device] = error
+        if not libraries:
+            raise IncompatibleError("it has no sources", "Define cpu_sources() or cuda_sources().", op=self.name)
         return libraries
 
     def _require_devices(self) -> list[str]:
-        if devices := self.devices():
-            return devices
-        if self._sources_for(Cuda()):
-            raise IncompatibleError("it has only CUDA sources, and torch sees no CUDA device", "Give it a CPU source.")
-        raise IncompatibleError("it has no sources", "Define cpu_sources() or cuda_sources().")
+        if not (devices := self.devices()):
+            raise IncompatibleError("it has no CPU source, and torch sees no CUDA device", "Give it a CPU source.")
+        return devices
 
     def _readiness(self) -> Readiness:
         libraries = (self._read(BACKENDS[device]) for device in self._require_devices())
@@ -145,8 +144,7 @@ class KernelBuilder(HeaderFreeBuilder):
         return min((each.readiness() for each in libraries if each), key=least_ready_first.index)
 
     def _declared_inputs(self) -> Hashable:
-        libraries = self._read_all().values()
-        return tuple((each.source.text, *each.flags) if isinstance(each, Library) else each.cause for each in libraries)
+        return None  # Each attempt names the text that `load()` has read, which the files may no longer hold.
 
     def _load_native(self, verbose: bool) -> Any:
         functions = self._following(loading.policy(has_fallback=False), verbose)
@@ -155,11 +153,13 @@ class KernelBuilder(HeaderFreeBuilder):
         return functions
 
     def _following(self, policy: loading.Policy, verbose: bool) -> FollowingFunctions:
-        origin = Origin(
-            self,
-            attempt=functools.partial(self._attempt, policy),
-            load=lambda library: library.load(
-                f"{self.name}_{library.backend.NAME}", self._require_own_consent, verbose
-            ),
-        )
-        return FollowingFunctions(origin, self._read_all(), {})
+        def attempt(load: Callable[[], Any], part: Hashable) -> Any:
+            if isinstance(loaded := self._attempt(policy, load, part), FallingBack):
+                loaded.warn()
+                return None
+            return loaded
+
+        def load(library: Library, gpu: int | None) -> ExportedFunctions:
+            return library.load(f"{self.name}_{library.backend.NAME}", self._require_own_consent, verbose, gpu)
+
+        return FollowingFunctions(Origin(self, attempt, load), self._read_all(), {})

@@ -31,7 +31,7 @@ def _literal(name: str, value: Any) -> str:
         return str(value).lower()
     if isinstance(value, numbers.Integral):
         if not abs(int(value)) < 2**63:
-            raise OverflowError(f"the constant {name}={value} does not fit into a long long")
+            raise ValueError(f"the constant {name}={value} does not fit into a long long")
         text = str(int(value))
     elif isinstance(value, numbers.Real):
         if not math.isfinite(value):

@@ -44,6 +44,12 @@ class FunctionNamespace(SimpleNamespace):
         functions: Self = getattr(_SPECIALIZED, self.__key_of(fixed))
         return functions
 
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
             f"the op has no function {name!r}, only {', '.join(vars(self))}. "

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..builder import OpBuilder
 from ..errors import BuildError, IncompatibleError, naming_errors
 from ..torch_build import constant_while_compiling, import_torch
-from .constants import as_literals, check_names
+from .constants import check_names
 from .exports import ExportedFunctions, FunctionNamespace
 from .library import Library
 
@@ -22,7 +22,7 @@ class Origin(NamedTuple):
     builder: OpBuilder
     attempt: Callable[[Callable[[], Any], Hashable], Any]
     """Runs a build, which the second argument identifies, under the policy. None means that the fallback is to run."""
-    load: Callable[[Library], ExportedFunctions]
+    load: Callable[[Library, int | None], ExportedFunctions]
 
 
 class _Device:
@@ -31,22 +31,16 @@ class _Device:
     def __init__(self, origin: Origin, name: str, library: Library | BuildError) -> None:
         self._origin, self._name, self._library = origin, name, library
         self._exported: ExportedFunctions | None = None
-        self._key = (name, *as_literals(library.constants).items()) if isinstance(library, Library) else name
+        self._key = (name, library.identity() if isinstance(library, Library) else library.cause)
         self.has_fallen_back = False
 
-    def backend(self) -> str:
-        is_native = self.exported() is not None
+    def backend(self, gpu: int | None) -> str:
+        is_native = self._loaded(gpu) is not None
         return self._library.backend.NAME if is_native and isinstance(self._library, Library) else "fallback"
-
-    def exported(self) -> ExportedFunctions | None:
-        if self._exported is None and not self.has_fallen_back:
-            self._exported = self._origin.attempt(self._load, self._key)
-            self.has_fallen_back = self._exported is None
-        return None if self.has_fallen_back else self._exported
 
     def native(self, name: str, dtypes: Sequence[Any], gpu: int | None) -> ExportedFunctions | None:
         """Builds what a call of the function with these dtypes needs. Returns None if the fallback is to run."""
-        if (exported := self.exported()) is None:
+        if (exported := self._loaded(gpu)) is None:
             return None
         if name not in exported.checked:
             absent = IncompatibleError(f"its {self._name} source has no function {name}", f"Define {name} there.")
@@ -64,10 +58,16 @@ class _Device:
         self._origin.attempt(functools.partial(_raise, error), (self._key, error.cause))
         self.has_fallen_back = True
 
-    def _load(self) -> ExportedFunctions:
-        if isinstance(self._library, BuildError):
-            raise self._library
-        return self._origin.load(self._library)
+    def _loaded(self, gpu: int | None) -> ExportedFunctions | None:
+        def load() -> ExportedFunctions:
+            if isinstance(self._library, BuildError):
+                raise self._library
+            return self._origin.load(self._library, gpu)
+
+        if self._exported is None and not self.has_fallen_back:
+            self._exported = self._origin.attempt(load, self._key)
+            self.has_fallen_back = self._exported is None
+        return None if self.has_fallen_back else self._exported
 
 
 def _raise(error: BuildError) -> None:
@@ -86,11 +86,8 @@ class FollowingFunctions(FunctionNamespace):
 
         @functools.cache
         def device(name: str) -> _Device:
-            no_source = IncompatibleError(
-                f"it has no source for {name} tensors",
-                "Move them to a device that it has one for, or give it a fallback.",
-            )
-            library = libraries.get(name, no_source)
+            remedy = f"Pass tensors on {' or '.join(libraries)}."
+            library = libraries.get(name) or IncompatibleError(f"it has no source for {name} tensors", remedy)
             return _Device(origin, name, library.specialized(constants) if isinstance(library, Library) else library)
 
         def specialize(more: Mapping[str, Any]) -> FollowingFunctions:
@@ -100,7 +97,7 @@ class FollowingFunctions(FunctionNamespace):
         fallback = functools.cache(origin.builder.fallback)
         names = list(dict.fromkeys(name for each in readable for name in each.source.exported_names))
         if not names:
-            _explain_the_lack_of_functions(origin, libraries)
+            device(next(iter(libraries))).backend(None)  # This raises, or warns, with the reason.
             names = [name for name in dir(fallback()) if not name.startswith("_") and name not in _RESERVED]
         if taken := [name for name in names if name in _RESERVED]:
             raise ValueError(f"{origin.builder.name} exports `{taken[0]}`, which its namespace has itself. Rename it.")
@@ -115,16 +112,8 @@ class FollowingFunctions(FunctionNamespace):
 
     def backend(self, device: Any) -> str:
         """Says what runs on a device: "cpu", "cuda" or "fallback". It builds the op there if no call has yet."""
-        return self.__device(import_torch().device(device).type).backend()
-
-
-def _explain_the_lack_of_functions(origin: Origin, libraries: Mapping[str, Library | BuildError]) -> None:
-    """Raises, or warns if the fallback may stand in."""
-    reasons = [each.exports_nothing() if isinstance(each, Library) else each for each in libraries.values()]
-    reason = (
-        reasons[0] if reasons else IncompatibleError("it has no sources", "Define cpu_sources() or cuda_sources().")
-    )
-    origin.attempt(functools.partial(_raise, reason), next(iter(libraries), None))
+        place = import_torch().device(device)
+        return self.__device(place.type).backend(place.index)
 
 
 def _substitute(op: str, fallback: Any, name: str, constants: Mapping[str, Any]) -> Callable[..., Any]:
@@ -163,9 +152,9 @@ def _follow(
     @constant_while_compiling
     def prepare(place: Any, dtypes: Sequence[Any]) -> str:
         """Builds what the call needs. Returns the way, which is the attribute of the route that serves it."""
-        there = device(place.type if place else without_tensors)
-        exported = there.native(name, dtypes, place.index if place else None)
-        way = there.backend() if exported else "fallback"
+        there, gpu = (device(place.type), place.index) if place else (device(without_tensors), None)
+        exported = there.native(name, dtypes, gpu)
+        way = there.backend(gpu) if exported else "fallback"
         if not hasattr(route, way):
             setattr(route, way, exported.functions()[name] if exported else substitute(name))
         known[place] = getattr(route, way), way, there

@@ -3,7 +3,7 @@
 import inspect
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -11,15 +11,13 @@ from typing import Any, ClassVar
 from ..sources import SourceText
 from .backends import Backend
 from .builders import KernelBuilder
-from .library import Library
 
 Source = str | os.PathLike[str]
 _SUFFIXES = {"cpu": "cpp", "cuda": "cu"}
 
 
 def load_kernels(name: str, *, cpu: Source | None = None, cuda: Source | None = None, fallback: Any = None) -> Any:
-    """Returns the `extern "C"` functions of the sources. Each follows its tensors' device, and is built at its first
-    call there.
+    """Returns the sources' `extern "C"` functions. Each follows its tensors' device, and is built at its first call.
 
     A `str` is source text, and a `Path` is a file. `fallback` holds Python functions with the same names and positional
     arguments: as a module, a class, an object or a dict. If there is only one function, it may be given by itself.
@@ -48,6 +46,9 @@ class _InlineBuilder(KernelBuilder):
             "Subclass KernelBuilder in your package."
         )
 
+    def _kind(self) -> Hashable:
+        return _InlineBuilder  # Each call makes a subclass, which must not try a failed build again.
+
     def _sources_for(self, backend: Backend) -> Sequence[Path | SourceText]:
         return [self.GIVEN[backend.NAME]] if backend.NAME in self.GIVEN else []
 
@@ -69,6 +70,6 @@ def _as_namespace(builder: KernelBuilder, fallback: Any) -> Any:
         return SimpleNamespace(**fallback)
     if not callable(fallback) or inspect.isclass(fallback):
         return fallback
-    libraries: list[Library | None] = [builder.library_for(backend) for backend in _SUFFIXES]
+    libraries = [builder.library_for(backend) for backend in _SUFFIXES]
     names = {name for each in libraries if each for name in each.source.exported_names}
     return SimpleNamespace(**{names.pop() if len(names) == 1 else getattr(fallback, "__name__", ""): fallback})

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,7 +17,7 @@ from .backends import Backend
 from .constants import as_literals
 from .exports import ExportedFunctions
 from .functions import Compiled
-from .prelude import FIRST_SCALAR, SCALARS, uses, whole_text
+from .prelude import SCALARS, uses, whole_text
 from .prototypes import DescribedSource
 
 
@@ -50,17 +50,17 @@ class Library:
     def specialized(self, constants: Mapping[str, Any]) -> Self:
         return dataclasses.replace(self, constants={**self.constants, **constants})
 
+    def identity(self) -> Hashable:
+        """Equal identities mean equal builds."""
+        return self.source.text, tuple(self.flags), self.checks_bounds, tuple(as_literals(self.constants).items())
+
     def unit(self, scalar: str | None, toolchain: Toolchain, target: str | None = None) -> Unit:
         text = whole_text(self.source, self.backend.NAME, scalar, self.checks_bounds, as_literals(self.constants))
         return Unit(self.op, text, toolchain, target, self.flags, users_code=True)
 
     def scalars(self) -> list[str | None]:
         """The dtypes that scalar_t may stand for, each of which is a unit. The first is built by `load()`."""
-        return (
-            [FIRST_SCALAR, *(each for each in SCALARS if each != FIRST_SCALAR)]
-            if self.source.leaves_scalar_open
-            else [None]
-        )
+        return [*SCALARS] if self.source.leaves_scalar_open else [None]
 
     def first_unit(self) -> Unit:
         return self.unit(self.scalars()[0], self.backend.toolchain(self.backend.default_gpu()))
@@ -72,7 +72,9 @@ class Library:
         unit.toolchain.probe()
         return "buildable"
 
-    def load(self, namespace: str, consent: Callable[[], None], verbose: bool) -> ExportedFunctions:
+    def load(
+        self, namespace: str, consent: Callable[[], None], verbose: bool, gpu: int | None = None
+    ) -> ExportedFunctions:
         """Loads the first variant, and makes operators in `torch.ops.opforge_<namespace>` of its functions.
 
         `consent` is called before each build, and may refuse it.
@@ -88,9 +90,11 @@ class Library:
                 unit = self.unit(scalar, self.backend.toolchain(gpu))
                 return load_once(unit, functools.partial(self._open, gpu), lambda: before_build(unit), verbose, gpu)
 
-        first = variant(self.scalars()[0], self.backend.default_gpu())
+        first = variant(self.scalars()[0], self.backend.default_gpu() if gpu is None else gpu)
         if not first.prototypes:
-            raise self.exports_nothing()
+            remedy = f"Define each one as `{self.backend.EXPORT} void name(...) {{`."
+            raise LoadError("its sources export no function", remedy)
+        namespace += "".join(f"_{name}_{literal}" for name, literal in as_literals(self.constants).items())
         # Operators stay registered for good, so a binary that is loaded again keeps the operators that it has.
         exports = memo("exports", namespace)
         with exports.lock:
@@ -102,10 +106,6 @@ class Library:
                 exports.loaded[id(first)] = ExportedFunctions(namespace, functions)
         exported: ExportedFunctions = exports.loaded[id(first)]
         return exported
-
-    def exports_nothing(self) -> LoadError:
-        remedy = f"Define each one as `{self.backend.EXPORT} void name(...) {{`."
-        return LoadError("its sources export no function", remedy)
 
     def _open(self, gpu: int | None, path: Path) -> Compiled:
         binary = self.backend.open(path, gpu)

@@ -8,7 +8,7 @@ from .prototypes import DescribedSource
 
 SCALARS = {"float32": "float", "float64": "double", "bfloat16": "opforge::bfloat16", "float16": "opforge::float16"}
 """The C++ types that scalar_t can stand for, by torch's names for them."""
-FIRST_SCALAR = "float32"
+FIRST_SCALAR = next(iter(SCALARS))
 """`load()` builds the variant for this dtype, and reads the prototypes from it."""
 
 
@@ -32,7 +32,7 @@ def whole_text(
         "block.cuh": not on_cpu and uses(source, "block_sum|block_max"),
     }
     lines = [f"#define OPFORGE_DEFINITION_COUNT {max(1, source.definition_count)}"]
-    lines += ["#define OPFORGE_CHECK_BOUNDS 1"] if checks_bounds else []
+    lines += ["#define OPFORGE_INDICES_ARE_CHECKED 1"] if checks_bounds else []
     lines += [inline_includes(CSRC / "kernels" / header) for header in is_needed if is_needed[header]]
     lines += [] if scalar is None else [f"typedef {SCALARS[scalar]} scalar_t;"]
     # The constants follow our headers, whose own names they might otherwise replace.

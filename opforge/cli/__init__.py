@@ -45,6 +45,15 @@ def _parser() -> argparse.ArgumentParser:
             "ops", nargs="*", metavar="OP", help="such as fused_adam or my_ops.py:MyBuilder; all by default"
         )
 
+    inspect = commands.add_parser("inspect", help="say what each CUDA kernel of an op uses, with no GPU")
+    inspect.add_argument("op", metavar="OP", help="such as fused_adam or my_ops.py:MyBuilder")
+    inspect.add_argument("--arch", help="such as 9.0, sm_90 or '8.0;12.0'; with --assembly also cpu or a CPU level")
+    inspect.add_argument(
+        "--dtype", help="of scalar_t, by default each; or of an optimizer's parameters, by default float32"
+    )
+    inspect.add_argument("--set", action="append", default=[], metavar="NAME=NUMBER", help="as in specialized()")
+    inspect.add_argument("--assembly", action="store_true", help="print the PTX, or the CPU's assembly")
+
     new = commands.add_parser("new", help="write a project of your own, with its test and packaging")
     new.add_argument("name", metavar="NAME", help="of the folder and of the package in it")
     kinds = ("rule", "kernel", "extension")

@@ -29,10 +29,6 @@ def run(options: argparse.Namespace) -> int:
         "distribution": name.replace("_", "-"),
         "version": __version__,
     }
-    builders = {name: "Builder"} | ({f"{name}_cuda": "CUDABuilder"} if options.kind == "kernel" else {})
-    values["entry_points"] = "\n".join(
-        f'{op} = "{name}.builders:{values["Name"]}{ending}"' for op, ending in builders.items()
-    )
     if keyword.iskeyword(values["Name"]) or values["Name"] in ("Optimizer", "FusedOptimizer"):
         raise ValueError(f"{name!r} would give a class the name {values['Name']}, which is taken. Choose another.")
     folder.parent.mkdir(parents=True, exist_ok=True)

@@ -28,7 +28,7 @@ from opforge import ops as optimizers
 from opforge.accelerator import get_accelerator
 from opforge.cli import main
 from opforge.op_builder import registry
-from opforge.op_builder.kernels import builders
+from opforge.op_builder.kernels import backends
 from opforge.op_builder.toolchains import cpu_isa
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -276,14 +276,14 @@ def test_clear_removes_only_our_entries_and_is_safe_beside_running_jobs(cache, s
 
 
 def test_a_load_survives_a_clear_between_its_build_and_its_use(source, compiler, monkeypatch):
-    real = builders.open_library
+    real = backends.open_library
 
     def clear_first(binary):
         if len(compiler.pids) == 1:
             main(["cache", "clear"])
         return real(binary)
 
-    monkeypatch.setattr(builders, "open_library", clear_first)
+    monkeypatch.setattr(backends, "open_library", clear_first)
     assert builder_of(source).load().answer() == 42 and len(compiler.pids) == 2
 
 

@@ -1,18 +1,11 @@
-from opforge.op_builder import CPUKernelBuilder, CUDAKernelBuilder
+from opforge.op_builder import KernelBuilder
 
 
-class CPURMSNormBuilder(CPUKernelBuilder):
-    NAME = "cpu_rms_norm"
+class RMSNormBuilder(KernelBuilder):
+    NAME = "rms_norm"
 
-    def sources(self):
+    def cpu_sources(self):
         return ["rms_norm.cpp"]
 
-    def cxx_args(self):
-        return ["-O3", "-fopenmp-simd"]  # `omp simd` lets a sum be vectorized, and needs no OpenMP library
-
-
-class CUDARMSNormBuilder(CUDAKernelBuilder):
-    NAME = "cuda_rms_norm"
-
-    def sources(self):
+    def cuda_sources(self):
         return ["rms_norm.cu"]
