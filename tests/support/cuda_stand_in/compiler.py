@@ -12,16 +12,18 @@ _INSTRUCTION = re.compile(
     r'\basm\("([\w.]+) %0, %1(?:, %2)?;"\s*:\s*"=\w"\((\w+)\)\s*:\s*"\w"\((\w+)\)(?:, "\w"\((\w+)\))?\)'
 )
 _PREFETCH = re.compile(r'\basm volatile\("prefetch[^"]*" ::"l"\(\w+\)\)')
+_DYNAMIC_SHARED = re.compile(r"\bextern\s+__shared__\s+([\w:<> ]+?)\s+(\w+)\[\];")
 _ALIGNMENT = ["-fsanitize=alignment", "-fno-sanitize-recover=alignment", "-fsanitize-minimal-runtime"]
 
 
 def as_cxx(source):
-    """The only rewrites: an instruction in PTX becomes a call to the shim, and a prefetch is dropped."""
+    """The only rewrites: PTX becomes a call to the shim, dynamic shared memory a pointer, and a prefetch is dropped."""
 
     def call(found):
         name, result, *inputs = filter(None, found.groups())
         return f"{result} = ptx_{name.replace('.', '_')}({', '.join(inputs)})"
 
+    source = _DYNAMIC_SHARED.sub(r"\1* const \2 = (\1*)stand_in_shared;", source)
     return _PREFETCH.sub("", _INSTRUCTION.sub(call, source))
 
 

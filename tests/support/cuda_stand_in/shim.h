@@ -23,6 +23,7 @@ struct StandInIndex {
     unsigned x, y, z;
 };
 extern "C" { StandInIndex stand_in_sizes[2]; }  // driver.py sets the sizes of the grid and of a block.
+extern "C" { alignas(16) char stand_in_shared[232448]; }  // This is dynamic shared memory, as much as an H100 has.
 static inline StandInIndex stand_in_index(unsigned flat, StandInIndex sizes) {
     return {flat % sizes.x, flat / sizes.x % sizes.y, flat / sizes.x / sizes.y};
 }
@@ -91,7 +92,7 @@ template <class T> static inline T atomicCAS(T* address, T expected, T value) {
 #define STAND_IN_ATOMIC_ADD(T) static inline T atomicAdd(T* address, T value) { return atomicExch(address, *address + value); }
 STAND_IN_ATOMIC_ADD(float) STAND_IN_ATOMIC_ADD(double) STAND_IN_ATOMIC_ADD(int) STAND_IN_ATOMIC_ADD(unsigned long long)
 
-// Numbers. The functions from exp on are the C library's, whose last bit may differ from a GPU's.
+// Numbers. The functions from exp2 on are the C library's, whose last bit may differ from a GPU's.
 
 #define STAND_IN_CAST(name, To, From) \
     static inline To name(From value) { return __builtin_bit_cast(To, value); }
@@ -112,6 +113,7 @@ STAND_IN_CAST(__longlong_as_double, double, long long)
     static inline double name(double x, double y) { return __builtin_##name(x, y); }
 STAND_IN_UNARY(sqrt) STAND_IN_UNARY(fabs) STAND_IN_UNARY(rint) STAND_IN_UNARY(floor)
 STAND_IN_BINARY(fmin) STAND_IN_BINARY(fmax) STAND_IN_BINARY(copysign)
+STAND_IN_UNARY(exp2) STAND_IN_UNARY(log2)
 STAND_IN_UNARY(exp) STAND_IN_UNARY(log) STAND_IN_UNARY(tanh) STAND_IN_BINARY(atan2) STAND_IN_BINARY(pow)
 static inline float rsqrt(float x) { return 1 / sqrt(x); }
 static inline double rsqrt(double x) { return 1 / sqrt(x); }
