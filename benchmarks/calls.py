@@ -1,5 +1,7 @@
 """What a user's kernel costs to build and to call, beside apache-tvm-ffi and torch's load_inline.
 
+On the CPU it also times a fused SwiGLU beside torch's two operations.
+
 python benchmarks/calls.py [--device cpu|cuda] [--without ROUTE ...] [--json FILE]
 """
 
@@ -16,7 +18,7 @@ import torch
 from isolation import failure
 from measuring import median_ms, save
 
-from opforge.op_builder import CPUKernelBuilder, CUDAKernelBuilder
+from opforge.op_builder import CPUKernelBuilder, CUDAKernelBuilder, load_kernels
 
 COUNT, CALLS = 16, 1000
 KERNELS = {
@@ -24,6 +26,23 @@ KERNELS = {
     "cuda": "__global__ void kernel(float a, const float* x, float* y, long n) {\n"
     "    if (threadIdx.x < n) y[threadIdx.x] += a * x[threadIdx.x];\n}",
 }
+
+TENSOR_PARAMETERS = {
+    "const float* x, float* y": "opforge::Tensor<const float, 1> x, opforge::Tensor<float, 1> y",
+    "[i]": "(i)",
+    "[threadIdx.x]": "(threadIdx.x)",
+}
+SWIGLU_SHAPE = (512, 4096)
+SWIGLU = """
+using Input = opforge::Tensor<const scalar_t, 2>;
+extern "C" void swiglu(Input gate, Input up, opforge::Tensor<scalar_t, 2> y) {
+    opforge::parallel_for(y.size(0), 8, [=](long long row) {
+        for (long long i = 0; i < y.size(1); ++i) {
+            y(row, i) = gate(row, i) / (1 + opforge::exp(-gate(row, i))) * up(row, i);
+        }
+    });
+}
+"""
 
 
 def wrapped(device: str, tensor: str, stream: str) -> str:
@@ -33,8 +52,15 @@ def wrapped(device: str, tensor: str, stream: str) -> str:
     return f"{KERNELS[device]}\nvoid axpy(double a, {tensor} x, {tensor} y, int64_t n) {{ {call} }}"
 
 
-def build_ours(name: str, device: str, folder: Path) -> Any:
-    (source := folder / "kernel.cpp").write_text(f'extern "C" {KERNELS[device]} const int {name} = 0;')
+def our_source(name: str, device: str, with_tensors: bool) -> str:
+    text = f'extern "C" {KERNELS[device]} const int {name} = 0;'
+    for old, new in TENSOR_PARAMETERS.items() if with_tensors else ():
+        text = text.replace(old, new)
+    return text
+
+
+def build_ours(name: str, device: str, folder: Path, with_tensors: bool = False) -> Any:
+    (source := folder / "kernel.cpp").write_text(our_source(name, device, with_tensors))
     base = CUDAKernelBuilder if device == "cuda" else CPUKernelBuilder
     return type("Builder", (base,), {"NAME": name, "sources": lambda _: [source]})().load().kernel
 
@@ -98,11 +124,33 @@ def measure(device: str, routes: list[str], root: Path) -> list[dict[str, Any]]:
         if route != "load_inline":  # which keeps nothing from one build to the next
             rows[route]["rebuild_s"] = sorted(build(f"later_{index}_{turn}")[1] for turn in range(3))[1]
         if route == "opforge":
-            rows["opforge, torch.ops"] = {}
-            loops["opforge, torch.ops"] = many_calls(function.operator, device, True)
+            others = {
+                "opforge, torch.ops": function.operator,
+                "opforge, Tensor": build_ours("tensors", device, root, with_tensors=True),
+                "opforge, Tensor, load_kernels": load_kernels(
+                    "any", **{device: our_source("any", device, True)}
+                ).kernel,
+            }
+            rows |= {other: {} for other in others}
+            loops |= {other: many_calls(each, device, True) for other, each in others.items()}
     for route, ms in median_ms(loops, device).items():
         rows[route]["us"] = round(1e3 * ms / CALLS, 3)
     return [{"case": device, "route": route} | row for route, row in rows.items()]
+
+
+def measure_swiglu(dtype: torch.dtype) -> list[dict[str, Any]]:
+    """Both routes allocate their result."""
+    swiglu = load_kernels("swiglu", cpu=SWIGLU).swiglu
+    gate, up = torch.randn(2, *SWIGLU_SHAPE, dtype=dtype)
+
+    def fused() -> torch.Tensor:
+        swiglu(gate, up, y := torch.empty_like(gate))
+        return y
+
+    torch.testing.assert_close(fused(), (torch.nn.functional.silu(gate.double()) * up).to(dtype))
+    steps = {"opforge, fused": fused, "torch, unfused": lambda: torch.nn.functional.silu(gate) * up}
+    case = f"SwiGLU, {str(dtype).removeprefix('torch.')}"
+    return [{"case": case, "route": route, "us": round(1e3 * ms, 1)} for route, ms in median_ms(steps, "cpu").items()]
 
 
 def main() -> None:
@@ -114,6 +162,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as root:
         os.environ |= {"OPFORGE_CACHE_DIR": root, "CUDA_CACHE_DISABLE": "1"}
         rows = measure(arguments.device, [each for each in BUILDS if each not in arguments.without], Path(root))
+        if arguments.device == "cpu":
+            rows += measure_swiglu(torch.float32) + measure_swiglu(torch.bfloat16)
     print(*rows, sep="\n")
     save(arguments.json, arguments.device, rows)
 

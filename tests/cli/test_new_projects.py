@@ -6,7 +6,6 @@ import tomllib
 import zipfile
 
 import pytest
-import torch
 from support.build_harness import HIDE_ZIG, builder_of, command, write
 
 from opforge.cli import main
@@ -39,7 +38,7 @@ def test_a_new_project_passes_its_own_tests(tmp_path, kind):
 
 
 @pytest.mark.parametrize("is_right", [True, False])
-def test_the_report_checks_both_builders_of_a_new_kernel(tmp_path, monkeypatch, capsys, is_right):
+def test_the_report_checks_a_new_kernel(tmp_path, monkeypatch, capsys, is_right):
     name = "right_op" if is_right else "wrong_op"
     project = tmp_path / name
     assert main(["new", str(project), "--kind", "kernel"]) == 0
@@ -54,8 +53,8 @@ def test_the_report_checks_both_builders_of_a_new_kernel(tmp_path, monkeypatch, 
     capsys.readouterr()
     assert main(["report", "--check", "--json"]) == (0 if is_right else 1)
     checks = {op["name"]: op["check"] for op in json.loads(capsys.readouterr().out)["ops"]}
-    assert checks[name]["detail"].startswith("runs natively" if is_right else "Tensor-likes are not close")
-    assert checks[f"{name}_cuda"]["passed"] == (is_right or not torch.cuda.is_available())
+    assert checks[name]["detail"].startswith("equals its fallback" if is_right else "on cpu: Tensor-likes are not")
+    assert list(checks) == [name]
 
 
 @pytest.mark.thorough

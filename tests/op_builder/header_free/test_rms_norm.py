@@ -9,6 +9,7 @@ import pytest
 import torch
 from support.backends import ALL_DTYPES, DEVICES, needs_cuda
 from support.build_harness import HIDE_ZIG, REPO, command
+from support.users_kernels import on_each_backend
 
 from opforge.op_builder.toolchains import architectures
 
@@ -24,14 +25,14 @@ for device in sys.argv[1:]:
         x, weight = torch.randn(9, 70).to(device, dtype), torch.randn(70).to(device, dtype)
         expected = torch.nn.functional.rms_norm(x.double(), [70], weight.double(), 1e-6).to(dtype)
         torch.testing.assert_close(layer.rms_norm(x, weight), expected)
-    print(layer._BUILDERS[device]().status().state, load_shim() is not None)
+    print(layer.ops.backend(device) == device, layer.RMSNormBuilder().status().state, load_shim() is not None)
 """
 
 
 @pytest.fixture
 def layer(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLE)
-    return importlib.import_module("rms_norm.layer")
+    return importlib.reload(importlib.import_module("rms_norm.layer"))  # so that its kernels are not yet loaded
 
 
 def with_gradients(function, x, weight, grad):
@@ -40,28 +41,47 @@ def with_gradients(function, x, weight, grad):
     return y.detach(), *torch.autograd.grad(y, (x, weight), grad)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@on_each_backend
 @pytest.mark.parametrize("dtype", ALL_DTYPES, ids=str)
+@pytest.mark.thorough_if(lambda native, dtype: native.is_stand_in and dtype != torch.float32)
 @pytest.mark.parametrize("shape", [(3, 5, 37), (70, 1031), (1,), (0, 4)], ids=str)
-def test_forward_and_backward_equal_torchs_in_double(layer, device, dtype, shape):
-    given = [torch.randn(each).to(device, dtype) for each in (shape, shape[-1:], shape)]
+def test_forward_and_backward_equal_torchs_in_double(native, layer, dtype, shape):
+    given = [torch.randn(each).to(native.device, dtype) for each in (shape, shape[-1:], shape)]
     expected = with_gradients(
         lambda x, weight: torch.nn.functional.rms_norm(x, shape[-1:], weight, 1e-6), *(each.double() for each in given)
     )
     torch.testing.assert_close(with_gradients(layer.rms_norm, *given), [each.to(dtype) for each in expected])
+    assert layer.ops.backend(native.device) == native.name
+
+
+@on_each_backend
+def test_it_takes_any_strides_and_refuses_wrong_sizes(native, layer, monkeypatch):
+    x, weight = torch.randn(40, 6, device=native.device).T, torch.randn(80, device=native.device)[::2]
+    grad = torch.randn(40, device=native.device).expand(6, 40)
+    expected = with_gradients(lambda x, weight: torch.nn.functional.rms_norm(x, [40], weight, 1e-6), x, weight, grad)
+    torch.testing.assert_close(with_gradients(layer.rms_norm, x, weight, grad), expected)
+    torch.testing.assert_close(layer.rms_norm(x, weight), expected[0])
+    for wrong in (weight[1:], weight[None], weight[0]):
+        with pytest.raises(ValueError, match="the weight must have the shape"):
+            layer.rms_norm(x, wrong)
+    monkeypatch.setenv("OPFORGE_CHECK_BOUNDS", "1")
+    with pytest.raises(IndexError, match="scales` of forward"):
+        layer.RMSNormBuilder().load().forward(x, weight, torch.empty_like(x), x.new_empty(5), 1e-6, grid=6, block=32)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_gradcheck_and_opcheck(layer, device):
     x, weight = (torch.randn(each, dtype=torch.float64, device=device) for each in ((3, 5), 5))
     assert torch.autograd.gradcheck(layer.rms_norm, (x.clone().requires_grad_(), weight.clone().requires_grad_()))
-    kernels, grad, scales = layer.kernels_for(x), torch.randn_like(x), x.new_ones(3)
+    kernels, grad, scales = getattr(torch.ops, f"opforge_rms_norm_{device}"), torch.randn_like(x), x.new_ones(3)
+    launch = {"grid": [3], "block": [32]} if device == "cuda" else {}
     for function, arguments in (
-        (kernels.forward, (x, weight, torch.zeros_like(x), scales, 3, 5, 1e-6)),
-        (kernels.backward_input, (grad, x, weight, scales, torch.zeros_like(x), 3, 5)),
-        (kernels.backward_weight, (grad, x, scales, torch.zeros_like(weight), 3, 5)),
+        (kernels.forward, (x, weight, torch.zeros_like(x), scales, 1e-6)),
+        (kernels.backward_input, (grad, x, weight, scales, torch.zeros_like(x))),
+        (kernels.backward_weight, (grad, x, scales, torch.zeros_like(weight))),
     ):
-        assert set(torch.library.opcheck(function.operator, arguments, layer.launch(x, 3)).values()) == {"SUCCESS"}
+        launch |= {"block": [32, 8]} if launch and function is kernels.backward_weight else {}
+        assert set(torch.library.opcheck(function.default, arguments, launch).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(
@@ -70,7 +90,6 @@ def test_gradcheck_and_opcheck(layer, device):
 )
 def test_it_trains_as_torchs_layer_does(layer, monkeypatch, device, mode, thorough):
     torch._dynamo.reset()
-    monkeypatch.setattr(layer, "_loaded", {})  # so that the kernels are loaded while torch.compile traces
     if device == "cpu" and not thorough:
         compile_with = torch.compile
         monkeypatch.setattr(
@@ -92,5 +111,5 @@ def test_its_wheel_runs_without_a_compiler(tmp_path, cache, device):
     shutil.rmtree(project)
     zipfile.ZipFile(*tmp_path.glob("*.whl")).extractall(tmp_path / "site")
     used = command(sys.executable, "-c", HIDE_ZIG + USE_INSTALLED, device, cwd=tmp_path / "site", PATH="")
-    assert used.stdout == "prebuilt True\n", used.stderr
+    assert used.stdout == "True prebuilt True\n", used.stderr
     assert not cache.exists()
