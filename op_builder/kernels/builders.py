@@ -22,7 +22,7 @@ from .following import FollowingFunctions, Origin
 from .library import Library
 
 
-class HeaderFreeBuilder(OpBuilder):
+class _HeaderFreeBuilder(OpBuilder):
     """The base of the builders that compile all of a backend's sources and their headers as one text."""
 
     def builder(self) -> Any:
@@ -30,11 +30,11 @@ class HeaderFreeBuilder(OpBuilder):
         return prebuilt_extension(self)
 
     @abstractmethod
-    def library_for(self, backend: str) -> Library | None:
+    def _library_for(self, backend: str) -> Library | None:
         """Reads the sources for "cpu" or "cuda". Returns None if the op has none there."""
 
     def units_to_prebuild(self, toolchain: Toolchain, target: str) -> list[Unit]:
-        if (library := self.library_for(toolchain.BACKEND)) is None:
+        if (library := self._library_for(toolchain.BACKEND)) is None:
             return []
         unchecked = dataclasses.replace(library, checks_bounds=False)
         return [unchecked.unit(scalar, toolchain, target) for scalar in library.scalars()]
@@ -43,10 +43,10 @@ class HeaderFreeBuilder(OpBuilder):
         return [host_unit("call_shim")]
 
 
-class _OneDeviceBuilder(HeaderFreeBuilder):
+class _OneDeviceBuilder(_HeaderFreeBuilder):
     _BACKEND: ClassVar[Backend]
 
-    def library_for(self, backend: str) -> Library | None:
+    def _library_for(self, backend: str) -> Library | None:
         return self._read() if backend == self._BACKEND.NAME else None
 
     def _read(self) -> Library:
@@ -84,7 +84,7 @@ class CUDAKernelBuilder(_OneDeviceBuilder):
     _BACKEND = Cuda()
 
 
-class KernelBuilder(HeaderFreeBuilder):
+class KernelBuilder(_HeaderFreeBuilder):
     """Builds one op for the CPU and for CUDA, from `cpu_sources()` and `cuda_sources()`.
 
     `fallback()` may return Python functions with the same names and positional arguments. `opforge report --check`
@@ -106,7 +106,7 @@ class KernelBuilder(HeaderFreeBuilder):
         """Returns functions that follow their tensors' device. Each device is built at the first call there."""
         return self._following(loading.policy(self._has_fallback()), verbose)
 
-    def library_for(self, backend: str) -> Library | None:
+    def _library_for(self, backend: str) -> Library | None:
         return self._read(next(each for each in (Cpu(), Cuda()) if backend == each.NAME))
 
     def devices(self) -> list[str]:
@@ -163,3 +163,10 @@ class KernelBuilder(HeaderFreeBuilder):
             return library.load(f"{self.name}_{library.backend.NAME}", self._require_own_consent, verbose, gpu)
 
         return FollowingFunctions(Origin(self, attempt, load), self._read_all(), {})
+
+
+def libraries_of(builder: OpBuilder) -> dict[str, Library]:
+    """A header-free op's library for each backend that it has sources for. An op of another kind has none."""
+    if not isinstance(builder, _HeaderFreeBuilder):
+        return {}
+    return {name: library for name in ("cpu", "cuda") if (library := builder._library_for(name))}  # noqa: SLF001

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from ..sources import SourceText
 from .backends import Backend
-from .builders import KernelBuilder
+from .builders import KernelBuilder, libraries_of
 
 Source = str | os.PathLike[str]
 _SUFFIXES = {"cpu": "cpp", "cuda": "cu"}
@@ -70,6 +70,5 @@ def _as_namespace(builder: KernelBuilder, fallback: Any) -> Any:
         return SimpleNamespace(**fallback)
     if not callable(fallback) or inspect.isclass(fallback):
         return fallback
-    libraries = [builder.library_for(backend) for backend in _SUFFIXES]
-    names = {name for each in libraries if each for name in each.source.exported_names}
+    names = {name for each in libraries_of(builder).values() for name in each.source.exported_names}
     return SimpleNamespace(**{names.pop() if len(names) == 1 else getattr(fallback, "__name__", ""): fallback})

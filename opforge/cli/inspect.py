@@ -10,7 +10,7 @@ from typing import Any
 
 from ..op_builder import OpBuilder, OptimizerBuilder
 from ..op_builder.errors import naming_errors
-from ..op_builder.kernels.builders import HeaderFreeBuilder
+from ..op_builder.kernels.builders import libraries_of
 from ..op_builder.kernels.constants import check_names
 from ..op_builder.kernels.prelude import SCALARS
 from ..op_builder.toolchains import architectures, cpu_isa, inspection
@@ -56,7 +56,7 @@ def run(options: argparse.Namespace) -> int:
 def _places(listed: str | None, builder: OpBuilder, wants_assembly: bool) -> list[tuple[Toolchain, str]]:
     """The toolchains and targets that --arch names. By default, those of TORCH_CUDA_ARCH_LIST or of the GPUs here."""
     word = (listed or "").strip().lower()
-    is_only_for_the_cpu = isinstance(builder, HeaderFreeBuilder) and builder.library_for("cuda") is None
+    is_only_for_the_cpu = list(libraries_of(builder)) == ["cpu"]
     if word in ("cpu", *cpu_isa.platform_isas()) or (not word and wants_assembly and is_only_for_the_cpu):
         host = HostToolchain([word] if word in cpu_isa.platform_isas() else None)
         return [(host, host.targets()[0])]
@@ -73,8 +73,8 @@ def _units(
     builder: OpBuilder, toolchain: Toolchain, target: str, dtype: str | None, constants: dict[str, Any]
 ) -> list[tuple[str, Unit]]:
     """The op's units, each with what follows its kernels' names."""
-    if isinstance(builder, HeaderFreeBuilder):
-        if (library := builder.library_for(toolchain.BACKEND)) is None:
+    if libraries := libraries_of(builder):
+        if (library := libraries.get(toolchain.BACKEND)) is None:
             return []
         check_names(constants, [library.source.code])
         scalars = [each for each in library.scalars() if each is None or dtype in (None, each)]

@@ -9,12 +9,14 @@ import pytest
 import torch
 from support.backends import CUDA_STAND_IN, needs_cuda_stand_in
 from support.build_harness import builder_of, write
-from support.users_kernels import ONE_THREAD, load_on, on_cuda, on_each_backend
+from support.users_kernels import ONE_THREAD, load_on, on_cuda, on_each_backend, sources
 
 from opforge import rules
 from opforge.op_builder import load_kernels
+from opforge.op_builder.kernels.builders import libraries_of
 from opforge.op_builder.toolchains import cpu_isa, inspection, zig
 from opforge.op_builder.toolchains.host import HostToolchain
+from opforge.op_builder.toolchains.nvrtc import NvrtcToolchain
 from opforge.ops import FusedOptimizer
 
 NAMES = ("exp", "log", "tanh")
@@ -70,7 +72,7 @@ def assert_within_two_ulp(name, x, actual):
 
 @on_each_backend
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.thorough_on_stand_ins
+@pytest.mark.not_on_cuda_stand_in  # The stand-in has the C library's functions in place of CUDA's.
 def test_each_is_within_two_units_in_the_last_place(native, dtype, thorough):
     ops = load_on(native, "elementary", ELEMENTARY)
     x = hard_inputs(dtype, 300_000 if thorough else 20_000).to(native.device)
@@ -88,7 +90,7 @@ def test_a_rule_gets_the_same_bits(dtype, monkeypatch):
         return p
 
     monkeypatch.setenv("OPFORGE_FALLBACK", "never")
-    ops, x = load_kernels("elementary", cpu=ELEMENTARY.replace("KERNEL", 'extern "C"')), hard_inputs(dtype, 500)
+    ops, x = load_kernels("elementary", **sources(ELEMENTARY)), hard_inputs(dtype, 500)
     (param := torch.zeros_like(x, requires_grad=True)).grad = x
     optimizer = type("Elementary", (FusedOptimizer,), {"RULE": elementary})([param])
     optimizer.step()
@@ -106,7 +108,7 @@ def test_an_ordinary_loop_is_vectorized(tmp_path, monkeypatch, compiler, scalar)
     if not (zig.find_zig() if compiler == "zig" else shutil.which(compiler)):
         pytest.skip(f"needs {compiler}")
     monkeypatch.setenv(*(("PATH", "") if compiler == "zig" else ("CXX", compiler)))
-    library = builder_of(write(tmp_path / "loops.cpp", ELEMENTARY.replace("KERNEL", 'extern "C"'))).library_for("cpu")
+    library = libraries_of(load_kernels("loops", **sources(ELEMENTARY)).BUILDER())["cpu"]
     code = inspection.assembly(library.unit(scalar, HostToolchain(["avx2"])), tmp_path)
     for name in NAMES:
         body = re.search(rf"^{name}_of:.*?\.cfi_endproc", code, flags=re.MULTILINE | re.DOTALL)[0]
@@ -114,7 +116,7 @@ def test_an_ordinary_loop_is_vectorized(tmp_path, monkeypatch, compiler, scalar)
 
 
 def test_fast_math_costs_a_few_places_only(tmp_path):
-    source = write(tmp_path / "fast.cpp", ELEMENTARY.replace("KERNEL", 'extern "C"'))
+    source = write(tmp_path / "fast.cpp", sources(ELEMENTARY)["cpu"])
     ops, x = builder_of(source, cxx_args=["-ffast-math"]).load(), torch.rand(1000) * 9 + 1.5
     for name in NAMES:
         getattr(ops, f"{name}_of")(x, y := torch.empty_like(x))
@@ -132,6 +134,16 @@ def test_a_plain_exp_of_a_16_bit_number_is_still_the_standard_one(native):
     y = torch.zeros(2, device=native.device)
     load_on(native, "plain_exp", code).both(y.bfloat16() + 1, y, **ONE_THREAD)
     assert y.tolist() == pytest.approx([math.e] * 2)
+
+
+@pytest.mark.parametrize("checks", ["0", "1"])
+def test_nvrtc_compiles_them_for_the_largest_block(tmp_path, monkeypatch, checks):
+    pytest.importorskip("cuda.bindings")
+    monkeypatch.setenv("OPFORGE_CHECK_BOUNDS", checks)
+    library = libraries_of(load_kernels("all", **sources(ELEMENTARY + REDUCTIONS)).BUILDER())["cuda"]
+    for scalar in ("float64", "bfloat16"):
+        usage = inspection.usage(library.unit(scalar, NvrtcToolchain(90)), tmp_path)
+        assert len(usage) == 4 and all(each.registers <= 64 and each.stack == 0 for each in usage.values())
 
 
 def reduced(ops, x, block):
