@@ -18,9 +18,12 @@ namespace implementation {
 // An argument's namespace is searched without its using-directives. So a plain exp() of an opforge::bfloat16 still
 // means the standard function, and is not ambiguous.
 namespace functions {
-OPFORGE_ELEMENTARY(exp)
-OPFORGE_ELEMENTARY(log)
-OPFORGE_ELEMENTARY(tanh)
+#define OPFORGE_ALSO_OF_INTEGERS(name) \
+    OPFORGE_ELEMENTARY(name)           \
+    template <class Integer, class = decltype(Integer() % 2)> double name(Integer value) { return name(double(value)); }
+OPFORGE_ALSO_OF_INTEGERS(exp)
+OPFORGE_ALSO_OF_INTEGERS(log)
+OPFORGE_ALSO_OF_INTEGERS(tanh)
 }  // namespace functions
 using namespace functions;
 }  // namespace opforge

@@ -171,9 +171,11 @@ def _holds(pointer: CType, dtype: Any) -> bool:
 
 def _by_value(label: str, parameter: CType, argument: Any) -> Any:
     scalar = _NUMBERS.get(parameter.dtype)
+    if parameter.passing == "reference":
+        raise TypeError(f"{label} is a reference, which cannot be passed. Take it by value, or by pointer.")
     if scalar is None:
-        if parameter.passing != "value" or not isinstance(argument, (ctypes.Structure, CtypesScalar)):
-            raise TypeError(f"{label} has a type that is not known here. Take it by value, and pass a ctypes object.")
+        if not isinstance(argument, (ctypes.Structure, CtypesScalar)):
+            raise TypeError(f"{label} has a type that is not known here. Pass a ctypes object.")
         if ctypes.sizeof(argument) != parameter.size:
             raise TypeError(f"{label} has {parameter.size} bytes, but {argument!r} has {ctypes.sizeof(argument)}")
         return argument

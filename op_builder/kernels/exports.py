@@ -1,8 +1,9 @@
 """Hands out a binary's functions. They become operators once torch has been imported, which `load()` does not do."""
 
+import hashlib
 import operator
 import sys
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType, SimpleNamespace
 from typing import Any, Self
 
@@ -10,38 +11,33 @@ from ..torch_build import constant_while_compiling
 from .constants import as_literals
 from .functions import Function
 
-_SPECIALIZED = ModuleType("specialized")
-"""Holds every specialized namespace. torch.compile reads a module's attribute afresh, even one that is new."""
-
 
 class FunctionNamespace(SimpleNamespace):
     """`load()` returns this namespace. Asking for a function that it lacks explains how to export one."""
 
-    __slots__ = ("__key_of",)
+    __slots__ = ("__key_of", "__specialized")
 
     def __init__(
         self, functions: Mapping[str, Callable[..., Any]], specialize: Callable[[Mapping[str, Any]], Self]
     ) -> None:
         super().__init__(**functions)
-        keys: dict[Hashable, str] = {}
+        # torch.compile takes only a constant from a function that it does not trace, and a namespace is none. It does
+        # read a module's attribute afresh, even one that has just been set.
+        self.__specialized = made = ModuleType("specialized")
 
-        # torch.compile takes only a constant from a function that it does not trace, and a namespace is none.
         @constant_while_compiling
         def key_of(constants: Mapping[str, Any]) -> str:
-            literals = tuple(as_literals(constants).items())
-            if literals not in keys:
-                made = specialize(constants)
-                setattr(_SPECIALIZED, key := f"at_{id(made)}", made)
-                keys[literals] = key
-            return keys[literals]
+            key = "with_" + hashlib.sha256(repr(as_literals(constants)).encode()).hexdigest()
+            if not hasattr(made, key):
+                setattr(made, key, specialize(constants))
+            return key
 
         self.__key_of = key_of
 
     def specialized(self, /, **constants: float) -> Self:
         """The same functions, compiled with a macro for each of these numbers. Each set of numbers is built once."""
-        # Asking for the index makes torch.compile fix a size that it would leave symbolic.
-        fixed = {name: operator.index(each) if type(each) is int else each for name, each in constants.items()}
-        functions: Self = getattr(_SPECIALIZED, self.__key_of(fixed))
+        key = self.__key_of({name: _fixed(each) for name, each in constants.items()})
+        functions: Self = getattr(self.__specialized, key)
         return functions
 
     def __copy__(self) -> Self:
@@ -55,6 +51,13 @@ class FunctionNamespace(SimpleNamespace):
             f"the op has no function {name!r}, only {', '.join(vars(self))}. "
             f'Define it as `extern "C" type {name}(...) {{`, with its name written out and not through a macro.'
         )
+
+
+def _fixed(number: Any) -> Any:
+    """Returns the number itself, in a way that makes torch.compile fix one that it would leave symbolic."""
+    if type(number) is float:
+        return float.fromhex(number.hex())
+    return operator.index(number) if type(number) is int else number
 
 
 class ExportedFunctions:

@@ -1,5 +1,6 @@
 """The functions of a KernelBuilder, which follow their tensors' device and are built at the first call there."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -47,7 +48,8 @@ class _Device:
             self._origin.attempt(functools.partial(_raise, absent), (self._key, name))
             return None
         try:
-            exported.checked[name].variant_for(dtypes, gpu)
+            with contextlib.suppress(TypeError):  # The call itself refuses a wrong dtype.
+                exported.checked[name].variant_for(dtypes, gpu)
         except BuildError as error:
             self.fall_back(error)
             return None

@@ -129,11 +129,13 @@ def test_a_plain_exp_of_a_16_bit_number_is_still_the_standard_one(native):
     #ifndef __CUDACC__
     #include <math.h>
     #endif
-    KERNEL void both(const opforge::bfloat16* x, float* y) { y[0] = exp(x[0]), y[1] = opforge::exp(x[0]); }
+    KERNEL void both(const opforge::bfloat16* x, float* y) {
+        y[0] = exp(x[0]), y[1] = opforge::exp(x[0]), y[2] = opforge::exp(1LL);
+    }
     """
-    y = torch.zeros(2, device=native.device)
+    y = torch.zeros(3, device=native.device)
     load_on(native, "plain_exp", code).both(y.bfloat16() + 1, y, **ONE_THREAD)
-    assert y.tolist() == pytest.approx([math.e] * 2)
+    assert y.tolist() == pytest.approx([math.e] * 3)
 
 
 @pytest.mark.parametrize("checks", ["0", "1"])

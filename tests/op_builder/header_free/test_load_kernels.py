@@ -234,14 +234,21 @@ def test_constants_may_be_chosen_in_a_graph_and_reach_the_fallback(monkeypatch, 
     monkeypatch.setenv("OPFORGE_FALLBACK", policy)
     ops = load_kernels("scale", cpu=CPU_SCALE, fallback=in_torch)
 
-    def work(x):
+    def work(x, factor):
         ops.specialized(FACTOR=len(x)).scale(x)
-        ops.specialized(FACTOR=-3).scale(x)
+        ops.specialized(FACTOR=factor).scale(x)
 
     whole = compiled(work, dynamic=True)
-    for count in (4, 5, 4):
-        whole(x := torch.ones(count))
-        assert x.tolist() == [-3 * count] * count
+    for count, factor in ((4, -3.0), (5, -3.0), (4, 0.5)):
+        whole(x := torch.ones(count), factor)
+        assert x.tolist() == [factor * count] * count
+
+
+def test_a_graph_is_not_reused_for_another_op():
+    texts = (CPU_SCALE, CPU_SCALE.replace("1.0*", "-1.0*"))
+    for choose in (lambda ops: ops, lambda ops: ops.specialized(FACTOR=2)):
+        whole = compiled(lambda ops, choose=choose: scaled(choose(ops)))
+        assert [whole(ops)[0] for ops in 2 * [load_kernels("scale", cpu=text) for text in texts]] == [2, -2, 2, -2]
 
 
 def test_a_builder_for_one_device_is_specialized_too(tmp_path):

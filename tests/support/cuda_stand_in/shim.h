@@ -113,6 +113,8 @@ STAND_IN_CAST(__longlong_as_double, double, long long)
     static inline double name(double x, double y) { return __builtin_##name(x, y); }
 STAND_IN_UNARY(sqrt) STAND_IN_UNARY(fabs) STAND_IN_UNARY(rint) STAND_IN_UNARY(floor)
 STAND_IN_BINARY(fmin) STAND_IN_BINARY(fmax) STAND_IN_BINARY(copysign)
+static inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+static inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 STAND_IN_UNARY(exp2) STAND_IN_UNARY(log2)
 STAND_IN_UNARY(exp) STAND_IN_UNARY(log) STAND_IN_UNARY(tanh) STAND_IN_BINARY(atan2) STAND_IN_BINARY(pow)
 static inline float rsqrt(float x) { return 1 / sqrt(x); }
