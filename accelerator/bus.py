@@ -67,7 +67,7 @@ class Bus:
             return Transfer(held, copy, self.start(pinned.host_view(home), held, is_upload=False))
 
     def start(self, target: Tensor, source: Tensor, is_upload: bool) -> Callable[[], object]:
-        """Returns a function that makes the stream which is current then, and the one that is now, wait for the copy."""
+        """Returns a function that makes this stream wait for the copy, and also the one that is current by then."""
         lane, own = self._lanes[is_upload], current_stream(self.device.index)
         lane.wait_stream(own)
         with torch.cuda.stream(lane):

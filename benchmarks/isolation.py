@@ -63,7 +63,10 @@ class _Worker:
 
 
 def rows_in_turn(
-    jobs: Mapping[str, Job], cases: Sequence[str], limit: float, preparation: float = PREPARATION_SECONDS
+    jobs: Mapping[str, Job],
+    cases: Sequence[str] | Mapping[str, Sequence[str]],
+    limit: float,
+    preparation: float = PREPARATION_SECONDS,
 ) -> Iterator[Row]:
     """All prepare at once, and then one measures at a time. A failure stands for the rest of that job's cases."""
     with contextlib.ExitStack() as stack:
@@ -73,7 +76,7 @@ def rows_in_turn(
         for worker in workers.values():
             worker.answer(preparation)
         for name, worker in workers.items():
-            for case in cases:
+            for case in cases[name] if isinstance(cases, Mapping) else cases:
                 worker.ask()
                 yield {"case": case, "optimizer": name} | worker.answer(limit)
             worker.close()

@@ -25,6 +25,8 @@ from recipes import RECIPES, Recipe, argument_parser, chosen, require_native
 from torch import Tensor
 from workloads import LLAMA_1B, LLAMA_8B
 
+from opforge.integrations.transformers import fuse_loss
+
 HYPERPARAMETERS: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.95), "weight_decay": 0.1}
 WARM_UP_STEPS = 3
 GIB = 2**30
@@ -78,6 +80,7 @@ CONTENDERS: dict[str, tuple[Recipe, Callable[..., Update]]] = {
     ALONE: (Recipe("torch", "optim", {}), lambda *_: int),
     "opforge masters": (RECIPES["opforge masters"], ours),
     "opforge compact": (RECIPES["opforge compact"], ours),
+    "opforge compact, fuse_loss": (RECIPES["opforge compact"], lambda recipe, model: ours(recipe, fuse_loss(model))),
     "opforge in backward": (RECIPES["opforge compact"], partial(ours, **IN_BACKWARD)),
     OFFLOADED: (RECIPES["opforge compact"], partial(ours, **IN_BACKWARD, offload=True)),
     "torch fused": (RECIPES["torch fused"], clipped),

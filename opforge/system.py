@@ -107,7 +107,7 @@ class System:
         return min([(psutil.virtual_memory().available, "the host"), *limits])
 
     def memory_to_pin(self, size: int) -> mmap.mmap:
-        """Memory that forking a data loader does not copy. Huge pages are pinned several times faster than small ones."""
+        """Memory that forking a data loader does not copy. Huge pages are pinned several times faster."""
         with contextlib.suppress(OSError):  # Sandboxes and old kernels refuse the advice.
             private = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
             private.madvise(_WIPE_ON_FORK)

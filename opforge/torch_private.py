@@ -71,9 +71,10 @@ def unobserved() -> Iterator[None]:
 
 def saved_tensor_packer() -> Any:
     """The innermost function that packs saved tensors. It is None if there is none, and False if none is allowed."""
-    if not torch._C._autograd._saved_tensors_hooks_is_enabled():
+    autograd: Any = torch._C._autograd
+    if not autograd._saved_tensors_hooks_is_enabled():
         return False
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    hooks = autograd._top_saved_tensors_default_hooks(False)
     return hooks and hooks[0]
 
 

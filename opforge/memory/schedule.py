@@ -183,11 +183,11 @@ class Schedule:
         return saved
 
     def _hook_gradients(self) -> list[Any]:
-        """The hooks do not keep the schedule alive, and know a parameter only by its id, as ops/backward/hooks.py does."""
+        """The hooks do not keep the schedule alive, and know a parameter only by its id."""
         alive, handles = weakref.ref(self), []
 
         def before(key: int) -> Callable[[Tensor], None]:
-            return torch_private.disable_dynamo(lambda _: _call(alive, Schedule.before_gradient, key))  # type: ignore[no-any-return]
+            return torch_private.disable_dynamo(lambda _: _call(alive, Schedule.before_gradient, key))
 
         after = torch_private.disable_dynamo(lambda param: _call(alive, Schedule.after_gradient, id(param)))
         for key, (param, _) in self._owners.items():

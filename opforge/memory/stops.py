@@ -68,7 +68,7 @@ class Stop:
         self._copies = {}
 
     def lend(self, part: nn.Module, loans: list[Loan]) -> None:
-        """Gives the parameters of the module, or of a part of it, their copies. Each loan is listed before it is made."""
+        """Gives the parameters of the module, or of a part of it, their copies. A loan is listed before it is made."""
         for param in self.weights(part):
             transfer = self.transfer_of(param)
             if self._is_probing(part) and not torch.equal(transfer.wait(), param):

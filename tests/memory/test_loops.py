@@ -74,9 +74,11 @@ def test_after_an_exception(place, reentrant, error, is_in_backward):
     def program(model):
         model(0).backward()
         part = model.blocks[1].down
-        with part.bias.register_hook(fail) if is_in_backward else part.register_forward_hook(fail):
-            with pytest.raises(error):
-                model(1).backward()
+        with (
+            part.bias.register_hook(fail) if is_in_backward else part.register_forward_hook(fail),
+            pytest.raises(error),
+        ):
+            model(1).backward()
         seen = snapshot(model)
         for param in model.parameters():
             param.grad.data.mul_(0.5)

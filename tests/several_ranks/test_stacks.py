@@ -93,12 +93,25 @@ def test_the_example_fine_tunes_distilgpt2():
 
 @needs("transformers", "accelerate")
 @pytest.mark.thorough
-def test_the_offloaded_example_learns_a_text_and_saves_the_model(tmp_path):
+def test_the_offloaded_example_learns_a_text_and_resumes(tmp_path):
     (text := tmp_path / "text.txt").write_text("Purple otters file taxes.\r\n", "utf-8-sig")
-    arguments = ["--steps=3", "--lr=3e-4", "--text", text, "--save", tmp_path / "tuned"]
-    output = run_script("examples/offloaded_finetune.py", *arguments)
-    first, last = map(float, re.search(r"loss (\S+) -> (\S+) on cpu", output).groups())
-    assert last < 0.7 * first and (tmp_path / "tuned" / "model.safetensors").exists()
+
+    def run(steps, folder):
+        arguments = [f"--steps={steps}", "--lr=3e-4", "--accumulate=2", "--text", text, "--save", tmp_path / folder]
+        return run_script("examples/offloaded_finetune.py", *arguments)
+
+    first, last = map(float, re.search(r"loss (\S+) -> (\S+) on cpu", run(3, "whole")).groups())
+    assert last < 0.7 * first
+    assert "resuming" not in run(2, "resumed") and "resuming from step 2" in run(3, "resumed")
+    assert len({(tmp_path / each / "model.safetensors").read_bytes() for each in ("whole", "resumed")}) == 1
+
+
+@needs("transformers", "peft")
+@pytest.mark.thorough
+def test_the_fine_tuning_benchmark_trains(tmp_path):
+    run_script("benchmarks/finetune.py", "--shrink", "--only", "opforge 4.5B", "--json", tmp_path / "results.json")
+    rows = json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert [row["tokens"] for row in rows] == [16_384, 65_536] and rows[0]["losses"][-1] < rows[0]["losses"][0]
 
 
 @needs("transformers", "peft")

@@ -11,14 +11,16 @@ from torch.utils._pytree import tree_leaves
 from opforge.ops.nn import kernels
 from support.backends import BACKENDS
 
-LOSS_BACKENDS = [each for each in BACKENDS if not each.is_stand_in and each.name != "mps"]
+LOSS_BACKENDS = [each for each in BACKENDS if each.name != "mps"]
 
 
 @pytest.fixture(params=LOSS_BACKENDS, ids=lambda backend: backend.id)
 def device(request):
     """A device, on which the loss is known to run natively or as the fallback, as the backend's name says."""
     backend = request.param
-    with backend.active():
+    with backend.active(), pytest.MonkeyPatch.context() as patch:
+        if backend.is_stand_in:  # Its block is no whole number of warps, and caches only part of most rows.
+            patch.setattr(kernels, "_block_for", lambda _, row_bytes: (48, min(row_bytes, 96)))
         kernels.loaded.cache_clear()
         yield backend.device
         assert kernels.loaded().backend(backend.device) == backend.name.replace("foreach", "fallback")
