@@ -41,23 +41,26 @@ template <bool IS_CAPPED> struct Head {
         const real target = level(stored_target);
         // Without smoothing, a masked logit must not bring its infinity into the loss.
         const real smoothed = smoothing == 0 ? 0 : smoothing * per_level * (target - sums.levels / class_count);
-        return opforge::log(sums.powers) + (smoothed - exponent(target, sums.largest)) / EXPONENT_OF_E;
+        // The largest logit's exponent may be a rounding error away from 0. Its own power cancels that.
+        const real own = exponent(target, sums.largest), near = own > -1 ? own : 0;
+        return opforge::log(sums.powers / power(near)) + (smoothed - (own - near)) / EXPONENT_OF_E;
     }
 };
 
 // Gives each scaled product of one row its gradient, times the row's `weight`.
 template <bool IS_CAPPED> struct RowGradient {
     Head<IS_CAPPED> head;
-    real largest, per_power, of_any_class, of_the_target;
+    RowSums sums;
+    real weight, per_power, of_any_class;
 
     RowGradient(Head<IS_CAPPED> head, RowSums sums, real weight)
-        : head(head), largest(sums.largest), per_power(weight / sums.powers),
-          of_any_class(weight * head.smoothing / head.class_count),
-          of_the_target(of_any_class + weight * (1 - head.smoothing)) {}
+        : head(head), sums(sums), weight(weight), per_power(weight / sums.powers),
+          of_any_class(weight * head.smoothing / head.class_count) {}
 
     real operator()(real stored, bool is_target = false) const {
-        const real level = head.level(stored), expected = is_target ? of_the_target : of_any_class;
-        const real of_logit = multiply_add(power(head.exponent(level, largest)), per_power, -expected);
+        const real level = head.level(stored), own = power(head.exponent(level, sums.largest));
+        const real of_logit = is_target ? (own / sums.powers - (1 - head.smoothing)) * weight - of_any_class
+                                        : multiply_add(own, per_power, -of_any_class);
         return IS_CAPPED ? of_logit * multiply_add(-level, level, 1) : of_logit;
     }
 };
