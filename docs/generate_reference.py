@@ -11,6 +11,7 @@ import griffe2md
 DOCS = Path(__file__).parent
 PAGES = {
     "optimizers": ["ops", "ops.caffe2"],
+    "memory": ["memory"],
     "rules": ["rules"],
     "builders": ["op_builder"],
     "accelerator": ["accelerator"],

@@ -156,6 +156,49 @@ def test_the_current_stream():
         assert torch_private.current_cuda_stream(stream.device_index) == stream.cuda_stream
 
 
+def test_unobserved_work():
+    with FlopCounterMode(display=False) as counter, torch.inference_mode(), torch_private.unobserved():
+        product = torch.ones(2, 2, requires_grad=True) @ torch.ones(2, 2)
+    assert counter.get_total_flops() == 0 and not (product.requires_grad or product.is_inference())
+
+
+def test_who_packs_saved_tensors():
+    assert torch_private.saved_tensor_packer() is None
+    with torch.autograd.graph.saved_tensors_hooks(abs, float):
+        assert torch_private.saved_tensor_packer() is abs
+    with torch.autograd.graph.disable_saved_tensors_hooks("refused"):
+        assert torch_private.saved_tensor_packer() is False
+
+
+def test_running_around_what_is_compiled():
+    seen = []
+
+    def around(module, call, *arguments):
+        seen.append(torch.compiler.is_dynamo_compiling())
+        return call(*arguments)
+
+    module = torch.nn.Tanh()
+    assert not torch_private.wrap_compiled_call(module, around)
+    module.compile(backend="eager")
+    assert all(torch_private.wrap_compiled_call(module, around) for _ in range(2))
+    module(torch.ones(1))
+    torch_private.leave_uncompiled(around)
+    torch.compile(around, backend="eager")(None, torch.sin, torch.ones(1))
+    assert seen == [False, False]
+
+
+def test_a_tensor_without_memory():
+    class Shaped(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *_):
+            raise AssertionError("no operator should have run")
+
+    tensor = torch_private.tensor_without_memory(Shaped, torch.empty(2, 3, device="meta"), torch.device("cpu"))
+    torch_private.take_geometry(tensor, torch.empty(2, 3).T)
+    assert (tensor.shape, tensor.stride(), tensor.is_cpu) == ((3, 2), (1, 3), True)
+    assert torch_private.map_instances(Shaped, len, {"a": [tensor, "b"]}) == {"a": [3, "b"]}
+
+
 def test_no_other_module_uses_a_private_name():
     private = re.compile(
         r"torch(\.\w+)*\._(?!_)|from torch\S* import _|\._(cdata|local_tensor|values\(|indices\(|is_\w+tensor)"

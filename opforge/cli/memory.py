@@ -31,6 +31,7 @@ RECIPES = {
     "in backward": BytesPerParameter("compact, and step_in_backward=True", 2, 0, 3 + _HEADERS),
     "offloaded": BytesPerParameter("compact, step_in_backward=True and offload=True", 2, 0, _HEADERS, 3),
     "offload alone": BytesPerParameter("compact, and offload=True", 2, 2, _HEADERS, 3),
+    "offloaded model": BytesPerParameter("compact, on opforge.memory.offload(model)", 0, 0, _HEADERS, 7),
 }
 
 
@@ -62,7 +63,6 @@ def run(options: argparse.Namespace) -> int:
     print(
         "\nActivations and logits come on top. With step_in_backward so do the gradients in flight: up to two buckets,"
         "\neach of at most 512 MiB and one more tensor. Accumulating several batches keeps all the gradients."
-        "\nSo an offloaded 8B model fits 24 GiB only up to about 2,000 tokens a step, with activation checkpointing"
-        "\nand no accumulation."
+        "\nAn offloaded model also has a few of its layers on the GPU, and fuse_loss does without the logits."
     )
     return 0

@@ -87,7 +87,7 @@ def exported_by(module):
 
 def test_the_api_page_lists_exactly_what_is_exported():
     rows = re.findall(r"^\| `(opforge[\w.]+)` \|(.*)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
-    assert len(rows) == 12
+    assert len(rows) == 13
     for name, cell in rows:
         module, listed = importlib.import_module(name), set(re.findall(r"`(\w+)`", cell))
         assert listed == exported_by(module), name
