@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import torch_private
 from . import pinned
 from .streams import current_stream
+from .writes import stamp_of
 
 
 class Transfer:
@@ -19,7 +20,7 @@ class Transfer:
     def __init__(self, copy: Tensor, source: Tensor, make_wait: Callable[[], object]) -> None:
         self.copy = copy
         """The tensor in the GPU's memory. Until `wait`, only the bus may use it."""
-        self._source = source.data_ptr(), torch_private.version_of(source)
+        self._source = stamp_of(source)
         self._make_wait = make_wait
         # The stream must wait before the copy's memory can be given out again. With record_stream() instead, the host
         # would run ahead and allocate a copy of every block.
@@ -34,8 +35,8 @@ class Transfer:
         return self.copy
 
     def is_of(self, source: Tensor) -> bool:
-        """Whether the tensor is the one that was copied, and torch knows of no write to it since."""
-        return self._source == (source.data_ptr(), torch_private.version_of(source))
+        """Whether the tensor is the one that was copied, with no sign of a write since."""
+        return self._source == stamp_of(source)
 
 
 def _await_in(process: int, make_wait: Callable[[], object], kept: Tensor) -> None:

@@ -18,6 +18,7 @@ from tqdm.auto import tqdm
 
 from ..op_builder.toolchains.cuda_module import CudaContext, DriverError
 from ..system import HERE
+from .capture import is_capturing
 
 SMALLEST_BYTES = 20 * 4096
 """Memory is pinned in whole pages, which from this size on add at most 5%."""
@@ -28,6 +29,7 @@ _SECONDS_WITHOUT_PROGRESS = 2
 context_of = functools.cache(CudaContext)
 _REGIONS: "weakref.WeakValueDictionary[int, _Region]" = weakref.WeakValueDictionary()
 """The live regions, by the address that the GPU uses."""
+_TO_UNPIN: list[tuple[torch.device, int, mmap.mmap]] = []
 _PROGRESS: list[Any] = []
 
 
@@ -70,9 +72,13 @@ def _unpin(process: int, device: torch.device, start: int, memory: mmap.mmap) ->
     """Unpins a region. It takes `memory` to keep the region mapped until the GPU has finished with it."""
     if process != os.getpid():  # A forked worker cannot use CUDA, and has pinned nothing.
         return
-    torch.cuda.synchronize(device)
-    context = context_of(device)
-    context.call(context.driver.cuMemHostUnregister, start)
+    _TO_UNPIN.append((device, start, memory))
+    # The garbage collector may come by during the capture of a CUDA graph, which waiting for the GPU would break.
+    while _TO_UNPIN and not is_capturing():
+        device, start, memory = _TO_UNPIN.pop()
+        torch.cuda.synchronize(device)
+        context = context_of(device)
+        context.call(context.driver.cuMemHostUnregister, start)
 
 
 def empty_like(layout: Tensor, device: torch.device, block: int | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Says, before anything is pinned, whether the host has room, and what would fit if it has not."""
+"""Says, before anything is pinned or copied, whether the host has room, and what would fit if it has not."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ _GIB = 2**30
 
 
 class Need(NamedTuple):
-    """How much pinned memory something needs, in bytes."""
+    """How much of the host's memory something needs, in bytes."""
 
     who: str
     total: int
@@ -51,7 +51,7 @@ class Need(NamedTuple):
         fitting = [*self._more_blocks(shortfall), *(name for name, own in self.savings.items() if own >= shortfall)]
         advice = f"It would fit with {', or with '.join(fitting)}. " if fitting else ""
         return MemoryError(
-            f"{self.who} needs {self.total / _GIB:.2f} GiB of pinned host memory ({self.total:,} bytes), but {cause}. "
+            f"{self.who} needs {self.total / _GIB:.2f} GiB of the host's memory ({self.total:,} bytes), but {cause}. "
             f"{advice}{remedy}, or keep less there: `opforge memory` lists what each recipe needs."
         )
 

@@ -1,6 +1,7 @@
 """Wraps a method of one object, and leaves its class alone."""
 
 import functools
+import inspect
 import itertools
 import types
 from collections.abc import Callable
@@ -30,7 +31,16 @@ def wrap_method(owner: Any, name: str, around: Callable[..., Any]) -> Callable[.
         inner = getattr(self, earlier) if is_own else functools.partial(function, self)
         return around(self, inner, *arguments, **keywords)
 
-    method.__name__ = name  # A bound method is pickled by this name.
+    if not (is_own and hasattr(current, "__wrapped__")):
+        # Accelerate's unwrap_model follows `__wrapped__` to its end, which should be here unless we wrap its wrapper.
+        vars(method)["__signature__"] = inspect.signature(vars(method).pop("__wrapped__"))
+    method.__name__ = name  # A bound method is pickled by its name.
     setattr(method, _WRAPPERS, (*wrappers, around))
     vars(owner)[name] = types.MethodType(method, owner)
     return method
+
+
+def rebind(copy: Any, original: Any) -> None:
+    """Makes the wrapped methods of a shallow copy its own."""
+    bound = (item for item in vars(copy).items() if isinstance(item[1], types.MethodType))
+    vars(copy).update({name: types.MethodType(it.__func__, copy) for name, it in bound if it.__self__ is original})

@@ -61,21 +61,36 @@ def above_autograd() -> Iterator[None]:
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Inside it no mode or subclass sees an operation, autograd records none, and new tensors are ordinary ones.
+    """Inside it no mode, subclass, transform or graph of autograd sees an operation, and new tensors are ordinary.
 
     Selective checkpointing, for one, would otherwise expect the same operations again when it recomputes.
     """
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), inference_mode(False), torch.no_grad():
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableFuncTorch(),
+        inference_mode(False),
+        torch.no_grad(),
+    ):
         yield
 
 
-def saved_tensor_packer() -> Any:
-    """The innermost function that packs saved tensors. It is None if there is none, and False if none is allowed."""
+def saved_tensor_hooks() -> Any:
+    """The innermost pair of hooks on saved tensors. It is None if there is none, and False if none is allowed."""
     autograd: Any = torch._C._autograd
     if not autograd._saved_tensors_hooks_is_enabled():
         return False
-    hooks = autograd._top_saved_tensors_default_hooks(False)
-    return hooks and hooks[0]
+    return autograd._top_saved_tensors_default_hooks(False)
+
+
+def keeps_graph() -> bool:
+    """Whether the backward pass that is running has `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def is_transforming() -> bool:
+    """Whether a transform of torch.func or forward-mode differentiation is under way."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def leave_uncompiled(function: Any) -> None:
@@ -93,6 +108,10 @@ def wrap_compiled_call(module: torch.nn.Module, around: Callable[..., Any]) -> b
     if (compiled := module._compiled_call_impl) is not None and getattr(compiled, "func", None) is not around:
         module._compiled_call_impl = functools.partial(around, module, compiled)
     return compiled is not None
+
+
+REPLICATE = "_replicate_for_data_parallel"
+"""DataParallel calls this method of each module for a shallow copy."""
 
 
 def is_inside_ddp() -> bool:
@@ -246,7 +265,9 @@ CAST_AND_FRESH_VIEW = (torch.ops.aten._to_copy.default, torch.ops.aten._unsafe_v
 def tensor_without_memory(cls: type[Tensor], shaped: Tensor, device: torch.device) -> Any:
     """An instance with the dtype and geometry of `shaped`, whose class must answer every operator itself."""
     geometry = shaped.shape, shaped.stride(), shaped.storage_offset()
-    return Tensor._make_wrapper_subclass(cls, *geometry, dtype=shaped.dtype, device=device)
+    tensor = Tensor._make_wrapper_subclass(cls, *geometry, dtype=shaped.dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
 
 
 def take_geometry(without_memory: Tensor, other: Tensor) -> None:

@@ -163,11 +163,11 @@ def test_unobserved_work():
 
 
 def test_who_packs_saved_tensors():
-    assert torch_private.saved_tensor_packer() is None
+    assert torch_private.saved_tensor_hooks() is None
     with torch.autograd.graph.saved_tensors_hooks(abs, float):
-        assert torch_private.saved_tensor_packer() is abs
+        assert torch_private.saved_tensor_hooks() == (abs, float)
     with torch.autograd.graph.disable_saved_tensors_hooks("refused"):
-        assert torch_private.saved_tensor_packer() is False
+        assert torch_private.saved_tensor_hooks() is False
 
 
 def test_running_around_what_is_compiled():

@@ -30,9 +30,10 @@ template <class Element, int Rank> class Tensor {
 public:
     // The address of the first element. It is null for None, whose sizes are all 0.
     Element* data() const { return start; }
-    long long size(int dimension) const { return has(dimension) ? sizes[dimension] : 0; }
+    // A negative dimension counts from the last, as in torch.
+    long long size(int dimension) const { return has(dimension) ? sizes[(dimension + Rank) % (Rank ? Rank : 1)] : 0; }
     // Strides count elements, as torch's do.
-    long long stride(int dimension) const { return has(dimension) ? strides[dimension] : 0; }
+    long long stride(int dimension) const { return has(dimension) ? strides[(dimension + Rank) % (Rank ? Rank : 1)] : 0; }
 
     template <class... Indices> __attribute__((always_inline)) Element& operator()(Indices... indices) const {
         static_assert(sizeof...(Indices) == Rank, "an opforge::Tensor takes one index for each of its dimensions");
@@ -57,7 +58,7 @@ private:
     long long argument;
 
     bool noted(long long dimension, long long index) const { return stray->note(argument, dimension, index), false; }
-    bool has(int dimension) const { return (dimension >= 0 && dimension < Rank) || noted(dimension, 0); }
+    bool has(int dimension) const { return (dimension >= -Rank && dimension < Rank) || noted(dimension, 0); }
     template <int Dimension> bool holds() const { return start || noted(0, 0); }
     template <int Dimension, class... Others> bool holds(long long index, Others... others) const {
         return index >= 0 && index < sizes[Dimension] ? holds<Dimension + 1>(others...) : noted(Dimension, index);
@@ -74,6 +75,9 @@ template <char Letter, class Element, int Rank>
 using Strided = Coded<Letter, Classified<Element>::category, Rank << 8 | (sizeof(Element) > 255 ? 255 : sizeof(Element))>;
 template <class Element, int Rank> struct Passed<opforge::Tensor<Element, Rank>> : Strided<'t', Element, Rank> {};
 template <class Element, int Rank> struct Passed<opforge::Tensor<const Element, Rank>> : Strided<'k', Element, Rank> {};
+// A pointer to a Tensor would be given the elements' address, so it is refused as a reference is.
+template <class Element, int Rank> struct Passed<opforge::Tensor<Element, Rank>*> : Coded<'r', 'o', 0> {};
+template <class Element, int Rank> struct Passed<const opforge::Tensor<Element, Rank>*> : Coded<'r', 'o', 0> {};
 #ifndef __CUDACC__
 template <class Element, int Rank> struct Plain<opforge::Tensor<Element, Rank>, 'o'> {
     typedef opforge::Tensor<Element, Rank> type;

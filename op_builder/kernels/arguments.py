@@ -172,7 +172,9 @@ def _holds(pointer: CType, dtype: Any) -> bool:
 def _by_value(label: str, parameter: CType, argument: Any) -> Any:
     scalar = _NUMBERS.get(parameter.dtype)
     if parameter.passing == "reference":
-        raise TypeError(f"{label} is a reference, which cannot be passed. Take it by value, or by pointer.")
+        raise TypeError(
+            f"{label} is a reference or a pointer to an opforge::Tensor. Take it by value, or take a plain pointer."
+        )
     if scalar is None:
         if not isinstance(argument, (ctypes.Structure, CtypesScalar)):
             raise TypeError(f"{label} has a type that is not known here. Pass a ctypes object.")

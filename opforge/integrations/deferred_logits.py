@@ -5,6 +5,7 @@ capping, casting and reshaping it give further ones, and `cross_entropy` of one 
 operation first computes the values by the very operations that were put off, so nothing can see a difference.
 """
 
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,13 +15,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import torch_private
-from .logit_forms import Form, Product, form_after
+from .logit_forms import Form, Product, form_after, is_autocast
 
 _READ_WITHOUT_AN_OPERATOR = {
     *(Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.data_ptr, Tensor.untyped_storage, Tensor.__dlpack__),
     *(Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__deepcopy__, Tensor.share_memory_),
+    *(Tensor.storage, Tensor.apply_, Tensor.map_),
 }
 _WATCHES_THE_GRADIENT = {Tensor.register_hook, Tensor.retain_grad}
+_LATE_HOOK = (
+    "with fuse_loss, the gradient of the model's own loss does not pass through its logits, so this hook or "
+    "retain_grad() will not see it. Call the model without labels, and compute the loss from the logits."
+)
 
 
 class Deferral:
@@ -30,7 +36,7 @@ class Deferral:
         self.is_sharded = is_sharded
         """Whether FSDP manages the head, and so frees its weights after use, and hooks its output."""
         self.products: list[Product] = []
-        self.has_fused_a_loss = False
+        self.has_fused_a_loss = self.has_returned = False
         self.reader: str | None = None
         """What has made it compute the values, once something has."""
         self._records_gradients = torch.is_grad_enabled()
@@ -79,11 +85,30 @@ class _DeferredProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, deferral: Deferral, product: Product, *tensors: Tensor) -> Tensor:
         ctx.product = product
+        ctx.set_materialize_grads(False)  # DDP and FSDP send None through here, which must not become all the logits.
+        ctx.save_for_backward(torch.empty(0))
         return deferral.put_off(product.shaped(), product.device, Form.of(product), product.logits)
 
     @staticmethod
-    def backward(ctx: Any, of_logits: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.product.gradients(of_logits, ctx.needs_input_grad[2:])
+    def backward(ctx: Any, of_logits: Tensor | None) -> tuple[Tensor | None, ...]:
+        if of_logits is None:
+            return (None,) * len(ctx.needs_input_grad)
+        _, product = ctx.saved_tensors, ctx.product  # torch's own error comes if the graph has been used up.
+        if not torch_private.keeps_graph():
+            ctx.product = None
+        return None, None, *product.gradients(of_logits, ctx.needs_input_grad[2:])
+
+
+class _AfterLogits(torch.autograd.Function):
+    """Makes backward pass through the logits, with no gradient. FSDP gathers weights again in a hook on them."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, logits: Tensor) -> Tensor:
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, of_loss: Tensor) -> tuple[Tensor, None]:
+        return of_loss, None
 
 
 class DeferredLogits(Tensor):
@@ -115,6 +140,12 @@ class DeferredLogits(Tensor):
                 return function(plain, *arguments[1:], **keywords or {})
             if function in _WATCHES_THE_GRADIENT and not first.deferral.is_sharded:
                 first.deferral.forget_forms()
+                if first.deferral.has_fused_a_loss:
+                    warnings.warn(_LATE_HOOK, stacklevel=2)
+            elif function in (Tensor.clone, torch.clone) and first.deferral.is_in_its_mode:
+                first.deferral.compute(
+                    "clone"
+                )  # A user's clone is an ordinary tensor. The one that DDP makes can wait.
         return torch_private.call_plainly(function, arguments, keywords)
 
     @classmethod
@@ -130,7 +161,8 @@ class DeferredLogits(Tensor):
             shaped = run(_shape_of, **on_meta)
             forms = [each.form if isinstance(each, DeferredLogits) else each for each in arguments]
             form = form_after(operator, forms, keywords, first, shaped) if first.deferral.is_in_its_mode else None
-            return first.deferral.put_off(shaped, first.device, form, lambda: run(_found_in))
+            device = torch.device(keywords.get("device") or first.device)
+            return first.deferral.put_off(shaped, device, form, lambda: run(_found_in))
         # Inference mode hands over an operator such as reshape whole, where other modes hand over its parts.
         result = operator.decompose(*arguments, **keywords) if torch.is_inference_mode_enabled() else NotImplemented
         if result is not NotImplemented:
@@ -156,7 +188,9 @@ def _can_wait(operator: Any, arguments: Sequence[Any], keywords: dict[str, Any])
         return False
     others = (each for each in arguments[1:] if isinstance(each, Tensor))
     are_kin = all(isinstance(each, DeferredLogits) and each.deferral is first.deferral for each in others)
-    return are_kin and keywords.get("device") in (None, first.device) and not keywords.get("pin_memory")
+    # Accelerate moves a model's outputs to the GPU of its inputs. Whoever moves them to the CPU is about to read them.
+    device = keywords.get("device") or first.device
+    return are_kin and (device == first.device or device.type != "cpu") and not keywords.get("pin_memory")
 
 
 def _shape_of(logits: DeferredLogits) -> Tensor:
@@ -190,6 +224,11 @@ def _fused_loss(
     fits = logits.dim() == 2 and target.shape == logits.shape[:1] and target.device == logits.device
     if form is None or not (form.is_a_head and is_plain and fits):
         return None
+    # A checkpoint around a user's own loss would find the logits computed when it ran again, and so differ.
+    if form.requires_grad != logits.requires_grad or (deferral.has_returned and torch_private.saved_tensor_hooks()):
+        return None
     loss = form.loss(target, reduction, ignore_index, label_smoothing)
+    if deferral.is_sharded:
+        loss = _AfterLogits.apply(loss, logits)
     deferral.has_fused_a_loss = True
-    return loss if torch.is_autocast_enabled(logits.device.type) else loss.to(logits.dtype)
+    return loss if is_autocast(logits.device) else loss.to(logits.dtype)

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -13,19 +14,21 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .. import torch_private
-from ..methods import wrap_method
+from ..methods import rebind, wrap_method
 from ..op_builder.torch_build import constant_while_compiling
 from .deferred_logits import Deferral
+from .logit_forms import is_autocast
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _CALLS_THAT_MAY_WAIT = 2
 """A loop still holds the outputs of its last call during the next. Any older ones are being collected."""
+_WITHOUT_LABELS = "it is trained without `labels`, as under the Trainer's label_smoothing_factor or compute_loss_func"
 
 
 @dataclass
 class _History:
-    has_warned: bool = False
+    causes_given: set[str] = field(default_factory=set)
     deferrals: list["weakref.ref[Deferral]"] = field(default_factory=list)
 
 
@@ -38,7 +41,8 @@ def fuse_loss(model: Model) -> Model:
     The loss and the gradients stay the model's own, and `outputs.logits` is computed if something reads it.
     A model that does more with its logits than scale and cap them keeps its own path, and warns once.
     """
-    wrap_method(_language_model_in(model), "forward", _forward)
+    wrap_method(target := _language_model_in(model), "forward", _forward)
+    wrap_method(target, torch_private.REPLICATE, _replicate)
     return model
 
 
@@ -62,12 +66,21 @@ def _place_of_labels(cls: Any) -> int | None:
     return names.index("labels") if "labels" in names else None
 
 
+def _replicate(model: nn.Module, replicate: Callable[[], nn.Module]) -> nn.Module:
+    rebind(replica := replicate(), model)
+    return replica
+
+
 def _forward(model: Any, own: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
     place = _place_of_labels(type(model)) if arguments else None
     if (arguments[place] if place is not None and place < len(arguments) else keywords.get("labels")) is None:
+        if not torch.compiler.is_compiling() and model.training and torch.is_grad_enabled():
+            _warn_once(model, _WITHOUT_LABELS)
         return own(*arguments, **keywords)
     if torch.compiler.is_compiling():
         _warn_of_compiling(type(model).__name__)
+        return own(*arguments, **keywords)
+    if torch_private.is_transforming() or torch_private.is_jit_tracing():
         return own(*arguments, **keywords)
     with _deferring(model):
         return own(*arguments, **keywords)
@@ -98,9 +111,15 @@ def _deferring(model: Any) -> Iterator[None]:
     for product in deferral.products:
         product.outlast_training()
     history.deferrals.append(weakref.ref(deferral))
-    if not history.has_warned and (cause := _cause_of_own_path(deferral)):
-        history.has_warned = True
-        warnings.warn(f"{type(model).__name__} keeps its own logits despite fuse_loss: {cause}.", stacklevel=5)
+    deferral.has_returned = True
+    if cause := _cause_of_own_path(deferral):
+        _warn_once(model, cause)
+
+
+def _warn_once(model: nn.Module, cause: str) -> None:
+    if cause not in (given := _HISTORIES.setdefault(model, _History()).causes_given):
+        given.add(cause)
+        warnings.warn(f"{type(model).__name__} keeps its own logits despite fuse_loss: {cause}.", stacklevel=3)
 
 
 def _cause_of_own_path(deferral: Deferral) -> str | None:
@@ -127,12 +146,15 @@ class _PuttingOff(TorchFunctionMode):
     def __init__(self, deferral: Deferral, class_count: int | None) -> None:
         super().__init__()
         self._deferral, self._class_count, self._entered = deferral, class_count, contextlib.ExitStack()
+        self._thread = threading.get_ident()
 
     def begin(self, *_: Any) -> None:
-        self._entered.enter_context(self)
+        if threading.get_ident() == self._thread:  # The head's hooks also run for calls in other threads.
+            self._entered.enter_context(self)
 
     def end(self, *_: Any) -> None:
-        self.close()
+        if threading.get_ident() == self._thread:
+            self.close()
 
     def close(self) -> None:
         self._entered.close()
@@ -147,7 +169,7 @@ class _PuttingOff(TorchFunctionMode):
         tensors = [hidden, weight] if bias is None else [hidden, weight, bias]
         if not all(type(each) in (Tensor, nn.Parameter) and each.is_floating_point() for each in tensors):
             return False
-        is_cast = not hidden.is_meta and torch.is_autocast_enabled(hidden.device.type)
+        is_cast = is_autocast(hidden.device)
         are_alike = all(each.device == hidden.device and (is_cast or each.dtype == hidden.dtype) for each in tensors)
-        fits = weight.shape == (self._class_count, hidden.shape[-1]) and not hidden.is_nested
+        fits = weight.shape == (self._class_count, hidden.shape[-1]) and not (hidden.is_nested or hidden.is_meta)
         return are_alike and fits and self._deferral.reader is None and self._deferral.is_in_its_mode

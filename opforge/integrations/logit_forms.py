@@ -1,6 +1,7 @@
 """Describes logits by how they follow from a head's inputs and weights, so that their loss needs no values."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -14,13 +15,18 @@ from ..ops.nn.sweep import Head
 _aten = torch.ops.aten
 
 
+def is_autocast(device: torch.device) -> bool:
+    return device.type != "meta" and torch.is_autocast_enabled(device.type)
+
+
 class Product:
     """One `linear` that was put off. It keeps what the logits need, for as long as anyone can ask for them."""
 
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        self.device, device_type = hidden.device, hidden.device.type
-        is_cast = torch.is_autocast_enabled(device_type) and weight.dtype != torch.float64
-        self.dtype = torch.get_autocast_dtype(device_type) if is_cast else weight.dtype
+        self.device = hidden.device
+        is_cast = is_autocast(self.device) and weight.dtype != torch.float64
+        self.dtype = torch.get_autocast_dtype(self.device.type) if is_cast else weight.dtype
+        hidden = hidden.clone() if hidden.is_inference() else hidden  # Nothing records a write to such a tensor.
         self._parameters = [weight] if bias is None else [weight, bias]
         # A view keeps the memory that a parameter has now, even if it is given other memory after its module has run.
         keep = Tensor.view_as if torch.is_grad_enabled() else lambda tensor, _: tensor.detach()
@@ -35,8 +41,8 @@ class Product:
         """The input, the weight and any bias."""
         if any(_version_of(each) != version for each, version in zip(self._tensors, self._versions, strict=False)):
             raise RuntimeError(
-                "fuse_loss computes logits when they are first read, but the head's input or its frozen weights have "
-                "been overwritten since the forward pass. Read them before that, as with `outputs.logits.sum()`."
+                "fuse_loss computes logits when they are first read, but the head's input has "
+                "been overwritten since the forward pass. Read them before that, as with `outputs.logits.clone()`."
             )
         return self._tensors
 
@@ -48,14 +54,11 @@ class Product:
         self._tensors, self._versions = [self._tensors[0], *self._parameters], self._first_versions
 
     def outlast_training(self) -> None:
-        """Copies the weights if an optimizer could change them before the logits are read."""
-        if any(each.requires_grad for each in self._parameters):
-            if all(
-                own.data_ptr() != it.data_ptr() for own, it in zip(self._parameters, self._tensors[1:], strict=True)
-            ):
-                self._versions = self._versions[:1]  # An offloaded head has left us its copies, which nothing writes.
-            else:
-                self.copy_weights()
+        """Copies the weights, which an optimizer, a merge or an average could change before the logits are read."""
+        if all(own.data_ptr() != it.data_ptr() for own, it in zip(self._parameters, self._tensors[1:], strict=True)):
+            self._versions = self._versions[:1]  # These are copies already, as those of an offloaded head are.
+        else:
+            self.copy_weights()
 
     @property
     def is_larger_than_its_logits(self) -> bool:
@@ -66,7 +69,7 @@ class Product:
         return torch.empty(*hidden.shape[:-1], len(weight), dtype=self.dtype, device="meta")
 
     def logits(self) -> Tensor:
-        with torch.autocast(self.device.type, enabled=False):
+        with torch.autocast(self.device.type, enabled=False) if is_autocast(self.device) else nullcontext():
             return functional.linear(*(each.to(self.dtype) for each in self.tensors))
 
     def gradients(self, of_logits: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
@@ -99,6 +102,10 @@ class Form(NamedTuple):
     def is_a_head(self) -> bool:
         return self.terms[0][1] != 0 and (self.cap is None or self.cap > 0)
 
+    @property
+    def requires_grad(self) -> bool:
+        return any(each.requires_grad for product, _ in self.terms for each in product.tensors)
+
     def times(self, factor: float) -> "Form":
         if self.cap is not None:
             return self._replace(cap=self.cap * factor)
@@ -123,7 +130,11 @@ def form_after(
 ) -> Form | None:
     """The form of an operator's result, or None if it has none. Forms stand for the logits among `arguments`."""
     form, *others = arguments
-    keeps_classes = after.is_floating_point() and after.shape[-1:] == before.shape[-1:]
+    keeps_classes = (
+        keywords.get("device") in (None, before.device)
+        and after.is_floating_point()
+        and after.shape[-1:] == before.shape[-1:]
+    )
     if not isinstance(form, Form) or not keeps_classes or operator is _aten.detach.default:
         return None
     if operator in (_aten.mul.Tensor, _aten.div.Tensor):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..accelerator.room import Need
 from ..ops import AdamWScheduleFree, FusedOptimizer
 from ..ops.optimizer import stepper_of
 from ..ops.options.owner import params_of
@@ -64,6 +65,8 @@ def _in_eval_mode(optimizer: AdamWScheduleFree) -> Iterator[None]:
     stepper_of(optimizer).store.settle_masters()
     masters = [optimizer.state.get(param, {}).get(key) for param in params for key in MASTER_KEYS]
     moved = [param for param in params if optimizer.state.get(param)] + [each for each in masters if each is not None]
+    size = sum(_shard(tensor).nbytes for tensor in moved)
+    Need("keeping schedule-free's trained weights while the Trainer evaluates or saves", size, size).require()
     copies = [_shard(tensor).to("cpu", copy=True) for tensor in moved]
     optimizer.eval()
     try:

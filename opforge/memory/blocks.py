@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from ..accelerator import pinned
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_LARGEST_SHARE = 1 / 8
+"""A few blocks are on the GPU at once, so one with a larger share of the model's weights is divided if it can be."""
+_LAYERS_OF_A_STAGE = 6
 
 
 class Division(NamedTuple):
@@ -45,14 +48,27 @@ def _can_travel(param: Tensor) -> bool:
     return is_plain and param.nbytes >= pinned.SMALLEST_BYTES
 
 
-def repeated_layers(module: nn.Module) -> Iterator[nn.Module]:
-    """The children of each outermost list in which a class with parameters repeats."""
+def repeated_layers(model: nn.Module) -> Iterator[nn.Module]:
+    """The children of each outermost list in which a class with parameters repeats, or the layers of a large stage."""
+    return _layers_in(model, _size_of(model) * _LARGEST_SHARE)
+
+
+def _layers_in(module: nn.Module, largest: float) -> Iterator[nn.Module]:
     children = [child for child in module.children() if next(child.parameters(), None) is not None]
-    is_a_stack = isinstance(module, nn.ModuleList) or (
-        isinstance(module, _CONTAINERS) and max(Counter(map(type, children)).values(), default=0) > 1
-    )
-    for child in children:
-        yield from _callable_parts(child) if is_a_stack else repeated_layers(child)
+    repeats = isinstance(module, _CONTAINERS) and max(Counter(map(type, children)).values(), default=0) > 1
+    if not (repeats or isinstance(module, nn.ModuleList)):
+        yield from (layer for child in children for layer in _layers_in(child, largest))
+        return
+    sizes = {part: _size_of(part) for child in children for part in _callable_parts(child)}
+    for part, size in sizes.items():
+        # The stages of a UNet or a vision model differ in size, or hold many layers. A transformer's layers do neither.
+        inner = list(_layers_in(part, largest)) if size > largest else []
+        is_a_stage = inner and (size > 2 * min(sizes.values()) or len(inner) >= _LAYERS_OF_A_STAGE)
+        yield from inner if is_a_stage else [part]
+
+
+def _size_of(module: nn.Module) -> int:
+    return sum(param.numel() for param in module.parameters())
 
 
 def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:

@@ -56,16 +56,21 @@ def install(root: nn.Module, division: Division, bus: Bus, parks: bool) -> None:
             _ROLES[module] = _Role(model, stops[module])
             if not torch_private.wrap_compiled_call(module, _around_call):
                 _wrap(module, _around_call)
-        elif type(module).forward is not nn.Module.forward and any(each in stops for each in module.modules()):
+        elif _has_forward(module) and any(each in stops for each in module.modules()):
             _ROLES[module] = _Role(model, None)
             _wrap(module, _around_call)
         if hasattr(type(module), "save_pretrained"):
             wrap_method(module, "save_pretrained", _saving_from_the_host)
+    wrap_method(root, torch_private.REPLICATE, jobs.refuse_to_replicate)
     for block in division.blocks:
         for part in block.modules():
-            if part not in _ROLES and travellers_of(part.parameters(recurse=False)):
+            if part not in _ROLES and _has_forward(part) and travellers_of(part.parameters()):
                 _ROLES[part] = _Role(model, stops[block])
                 _wrap(part, _around_part)
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
 
 
 def _wrap(module: nn.Module, around: Callable[..., Any]) -> None:
@@ -77,7 +82,7 @@ def _around_call(module: nn.Module, call: Callable[..., Any], /, *arguments: Any
     if torch.compiler.is_dynamo_compiling():
         torch_private.break_graph(_COMPILED_TOO_LATE)
     with contextlib.ExitStack() as ending:
-        _enter(module, arguments, ending)
+        _enter(module, (*arguments, *keywords.values()), ending)
         result = call(*arguments, **keywords)
     _lend_the_head_after(module)
     return result
@@ -85,9 +90,15 @@ def _around_call(module: nn.Module, call: Callable[..., Any], /, *arguments: Any
 
 def _around_part(part: nn.Module, call: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
     """A part of a block needs weights only if it is called without the block, as a checkpoint inside that does."""
-    if torch.compiler.is_dynamo_compiling() or (role := _ROLES.get(part)) is None or not role.stop or role.stop.is_lent:
+    if torch.compiler.is_dynamo_compiling() or not _lacks_weights(part):
         return call(*arguments, **keywords)
     return _around_call(part, call, *arguments, **keywords)
+
+
+@torch_private.disable_dynamo
+def _lacks_weights(part: nn.Module) -> bool:
+    role = _ROLES.get(part)
+    return role is not None and role.stop is not None and not role.stop.is_lent
 
 
 @torch_private.disable_dynamo

@@ -1,15 +1,18 @@
 """Refuses to offload a model that several GPUs train together."""
 
+from collections.abc import Callable
+
 import torch
 from torch import nn
 
 from .. import torch_private
+from ..accelerator import pinned
 from ..ops.tensors import sharding
 
 _ONE_GPU = (
     "offload() serves one GPU, but this model is under {}. For several GPUs, drop offload(), shard the model with "
     "fully_shard(..., offload_policy=CPUOffloadPolicy()), and give it AdamW(state_dtype='int8', master_bits=24). "
-    "For one GPU, start the program without torchrun."
+    "For one GPU, start the program without torchrun, and with CUDA_VISIBLE_DEVICES=0."
 )
 
 
@@ -28,6 +31,12 @@ def require_one_gpu(model: nn.Module) -> None:
         and any(p.requires_grad for p in model.parameters())
     ):
         raise RuntimeError(_ONE_GPU.format(f"a job of {torch.distributed.get_world_size()} processes"))
+
+
+def refuse_to_replicate(model: nn.Module, replicate: Callable[[], nn.Module]) -> nn.Module:
+    if any(map(pinned.holds, model.parameters())):
+        raise RuntimeError(_ONE_GPU.format("DataParallel, which the Trainer uses when it sees several GPUs"))
+    return replicate()
 
 
 def require_one_gpu_still(model: nn.Module) -> None:

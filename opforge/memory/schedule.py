@@ -7,7 +7,7 @@ outlasts the user's call, but for those that a forward pass leaves to its backwa
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice, pairwise
 from operator import attrgetter
 from typing import Any
@@ -20,7 +20,8 @@ from ..accelerator import pinned
 from ..accelerator.bus import Bus
 from ..signals import SignalsHeld
 from .gradients import Gradients
-from .saved import Parking, SavedTensor, SavedWeight
+from .parking import Parking
+from .saved import SavedTensor, SavedWeight
 from .stops import Loan, Stop
 
 _AHEAD_IN_FORWARD = 2
@@ -45,7 +46,6 @@ class Schedule:
         self._lent: dict[int, tuple[Loan, Stop]] = {}
         """The loans in force, by the address of their copies."""
         self._current: Stop | None = None
-        self._blocks_running = 0
         self._will_go_backward = self._has_checked_room = False
         self._backward: weakref.ref[Callable[[], None]] | None = None
         """The callback that will end the backward pass. torch drops it if the pass raises."""
@@ -72,16 +72,23 @@ class Schedule:
 
     def saving(self, is_lending: bool) -> contextlib.AbstractContextManager[None]:
         """Takes over what autograd saves, unless a checkpoint or the user has done so."""
-        is_needed = torch.is_grad_enabled() and (is_lending or self._parking is not None)
-        if is_needed and torch_private.saved_tensor_packer() is None:
+        hooks = torch_private.saved_tensor_hooks()
+        if not (torch.is_grad_enabled() and (is_lending or self._parking is not None)) or hooks is False:
+            return contextlib.nullcontext()
+        if hooks is None:
             return torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack)
-        return contextlib.nullcontext()
+        if not (is_lending and _is_in_backward()) or hooks[0] == self._pack:
+            return contextlib.nullcontext()
+        # A checkpoint's recomputation would keep a frozen parameter itself, which is about to get its own memory again.
+        pack, unpack = hooks
+        return torch.autograd.graph.saved_tensors_hooks(
+            torch_private.disable_dynamo(lambda it: pack(it.detach())), unpack
+        )
 
-    def visit(self, stop: Stop, part: nn.Module, arguments: Sequence[Any], ending: contextlib.ExitStack) -> None:
+    def visit(self, stop: Stop, part: nn.Module, arguments: Iterable[Any], ending: contextlib.ExitStack) -> None:
         """Lends the stop's module, or a part of it, its weights until `ending` is closed."""
         loans: list[Loan] = []
-        ending.callback(self._leave, stop, part, loans)
-        self._blocks_running += stop.is_a_block
+        ending.callback(self._leave, stop, loans)
         with torch_private.unobserved():
             if _is_in_backward():
                 self._reach_in_backward(stop)
@@ -96,13 +103,12 @@ class Schedule:
             ending.enter_context(self.saving(is_lending=True))
 
     @torch_private.disable_dynamo
-    def _leave(self, stop: Stop, part: nn.Module, loans: list[Loan]) -> None:
+    def _leave(self, stop: Stop, loans: list[Loan]) -> None:
         with torch_private.unobserved(), SignalsHeld():
-            self._blocks_running -= stop.is_a_block
             stop.is_lent = False
             for loan in loans:
                 self._lent.pop(loan.transfer.copy.data_ptr(), None)
-            stop.take_back(part, loans)
+            stop.take_back(loans)
         if any(loan.param.requires_grad and _is_cast(loan.param) for loan in loans):
             torch.clear_autocast_cache()  # Autocast would keep a 16-bit copy of the whole model on the GPU.
 
@@ -117,9 +123,8 @@ class Schedule:
         if len(coming) < _FARTHEST_LOOK:
             ahead += self._first_of_backward([stop, *coming][-1], _AHEAD_IN_FORWARD - len(ahead))
         self._hold([stop, *ahead])
-        stop.fetch()
-        for each in ahead:
-            each.fetch_ahead()
+        for each in (stop, *ahead):
+            each.fetch()
 
     def _first_of_backward(self, last: Stop | None, count: int) -> list[Stop]:
         earlier = _onward(last if self._will_go_backward else None, attrgetter("before"))
@@ -141,7 +146,7 @@ class Schedule:
             stop.fetch()
         self._gradients.fetch_only([param for each in (stop, *following) for param in reversed(each.params())])
         for each in ahead:
-            each.fetch_ahead()
+            each.fetch()
 
     def _hold(self, wanted: list[Stop]) -> None:
         """Drops the copies of all other stops."""
@@ -177,10 +182,7 @@ class Schedule:
         found = self._lent.get(pinned.storage_address(tensor)) if self._lent else None
         if found is not None and not (tensor.is_conj() or tensor.is_neg()):
             return SavedWeight(tensor, *found, self._reach_in_backward)
-        saved = SavedTensor(tensor)
-        if self._parking is not None and not self._blocks_running:
-            self._parking.note(saved)
-        return saved
+        return SavedTensor(tensor) if self._parking is None or _is_in_backward() else self._parking.save(tensor)
 
     def _hook_gradients(self) -> list[Any]:
         """The hooks do not keep the schedule alive, and know a parameter only by its id."""

@@ -4,11 +4,11 @@ import weakref
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from ..accelerator import pinned
 from ..accelerator.bus import Bus, Transfer
+from ..accelerator.writes import uncounted_data
 
 
 class Loan(NamedTuple):
@@ -39,8 +39,6 @@ class Stop:
         self.is_read_in_backward = True
         """Whether the last backward pass needed its weights."""
         self.is_lent = False
-        self._probed_modes: set[bool] = set()
-        self._edits_itself = self._is_edited_from_outside = False
 
     def params(self, part: nn.Module | None = None) -> list[Tensor]:
         module = self._module() if part is None else part
@@ -49,10 +47,6 @@ class Stop:
     def weights(self, part: nn.Module | None = None) -> list[Tensor]:
         """The parameters that a call needs on the GPU."""
         return [] if self._is_a_lookup else self.params(part)
-
-    def fetch_ahead(self) -> None:
-        if not (self._is_edited_from_outside or self.is_lent):
-            self.fetch()
 
     def fetch(self) -> None:
         for param in self.weights():
@@ -71,34 +65,16 @@ class Stop:
         """Gives the parameters of the module, or of a part of it, their copies. A loan is listed before it is made."""
         for param in self.weights(part):
             transfer = self.transfer_of(param)
-            if self._is_probing(part) and not torch.equal(transfer.wait(), param):
-                self._is_edited_from_outside = True
-                del self._copies[id(param)]
-                transfer = self.transfer_of(param)
-            loans.append(Loan(param, param.data, transfer))
+            loans.append(Loan(param, uncounted_data(param), transfer))
             param.data = transfer.wait()
 
-    def take_back(self, part: nn.Module, loans: list[Loan]) -> None:
+    def take_back(self, loans: list[Loan]) -> None:
         """Gives the parameters their own memory again, with whatever the call has written to them."""
         for param, home, transfer in loans:
-            now = param.data
-            if now.data_ptr() == home.data_ptr():
-                continue
+            now = uncounted_data(param)
             if (now.shape, now.dtype, now.device) != (home.shape, home.dtype, home.device):
                 continue  # The call has assigned other data, with which the parameter stays on the GPU.
             param.data = home
-            is_known_written = now.data_ptr() != transfer.copy.data_ptr() or not transfer.is_of(param)
-            if self._is_probing(part) and not (is_known_written or torch.equal(now, home)):
-                self._edits_itself = True
-            if is_known_written or self._edits_itself:
+            if now.data_ptr() not in (home.data_ptr(), transfer.copy.data_ptr()) or not transfer.is_of(param):
                 home.copy_(now)
                 self._copies.pop(id(param), None)
-        if part is self._module():
-            self._probed_modes.add(part.training)
-
-    def _is_probing(self, part: nn.Module) -> bool:
-        """torch keeps no record of a write through `.data`. So the first call in each mode compares the values.
-
-        If they differ, this stop's weights are from then on fetched at the last moment, or always written back.
-        """
-        return part.training not in self._probed_modes and part is self._module()

@@ -224,6 +224,7 @@ class BackwardStepper(Stepper):
                 self._stage(step, parts, params, grads, reach)
             else:
                 self._update(step, params, grads, reach, aside=bool(self.options.mode.offload))
+        step.fetched_weights.clear()
         step.bucket, step.filled, step.taken_bytes = {}, 0, step.taken_bytes + step.filled
         taken = [param for param in params if id(param) in grads]
         self._late_reads.watch(taken)

@@ -72,8 +72,9 @@ class StateIntake:
         The other ways depend on where this step's tensors lie, which a plan does not watch, so they are transient.
         """
         kind = operands.member.kind
-        if self._staging is not None and pinned.holds(parameter.tensor) and operands.ids is None:
-            self._staging.take(operands)
+        if parameter.layout.mode.step_in_backward and pinned.holds(parameter.tensor):
+            if self._staging is not None and operands.ids is None:
+                self._staging.take(operands)
         elif not parameter.goes_to_the_cpu:
             return operands
         elif kind.addressable and self._cpu_can_update(operands):

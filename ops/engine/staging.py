@@ -14,7 +14,7 @@ from ..tensors.memory import is_dense
 
 class Staging:
     def __init__(self, weights: dict[int, bus.Transfer]) -> None:
-        """`weights` are copies that the model has fetched, by the parameter's id. Those that are used are removed."""
+        """`weights` are copies that the model has fetched, by the parameter's id."""
         self._weights = weights
         self._fetching: list[tuple[bus.Transfer, Tensor]] = []
         self._sending: list[bus.Transfer] = []

@@ -58,6 +58,11 @@ def loss_of_head(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`dtype` is that of the products. By default it is the tensors' own, or that of autocast."""
+    if torch_private.is_transforming():
+        raise RuntimeError(
+            "linear_cross_entropy works with backward() and torch.autograd.grad, but not with torch.func or "
+            "forward-mode differentiation. There, use torch's cross_entropy on the logits."
+        )
     _check_tensors(head, target)
     _check_numbers(reduction, label_smoothing, softcap, logit_scale)
     numbers = float(label_smoothing), float(softcap or 0), float(logit_scale)

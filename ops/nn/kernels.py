@@ -24,7 +24,7 @@ def loaded() -> Any:
 @functools.lru_cache(maxsize=64)
 def _block_for(device: torch.device, row_bytes: int) -> tuple[int, int]:
     """The threads of a row's block, and how many of the row's bytes wait in shared memory."""
-    if device.type != "cuda":
+    if device.type != "cuda" or torch.version.hip is not None:
         return 0, 0
     properties: Any = torch.cuda.get_device_properties(device)
     room = properties.shared_memory_per_block_optin

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import torch_private
+from ...accelerator.room import Need
 from ...formats.noise import NEAREST
 from ...rules.program import AVERAGE
 from ...signals import SignalsHeld
@@ -29,6 +30,8 @@ def lending_averages(store: StateStore) -> Iterator[None]:
     # A parameter that has never been updated is its own average.
     kept = [each for each in kept if each.tensor not in store.records.placeholders]
     averages = {each.tensor: _average_of(store, each) for each in kept}
+    on_host = sum(_shard(each.tensor).nbytes for each in kept if each.is_offloaded)
+    Need("keeping the trained weights during averaged()", on_host, on_host).require()
     own = {it.tensor: _shard(it.tensor).to("cpu" if it.is_offloaded else it.runs_on, copy=True) for it in kept}
 
     def give_back() -> None:

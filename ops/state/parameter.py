@@ -202,7 +202,7 @@ class Parameter:
     @cached_property
     def goes_to_the_cpu(self) -> bool:
         """Whether the CPU updates it, wherever it can, while the GPU updates the others over the bus."""
-        return pinned.holds(self.tensor) and self.position in self.all.cpu_share
+        return pinned.holds(self.tensor) and self.suits_the_cpu and self.position in self.all.cpu_share
 
     @property
     def suits_the_cpu(self) -> bool:

@@ -4,8 +4,11 @@ import copy
 import gc
 import inspect
 import io
+import threading
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -15,9 +18,10 @@ from accelerate.state import AcceleratorState
 from peft import LoraConfig, get_peft_model
 from support.architectures import DECODERS, VOCABULARY, batch, decoder
 from support.backends import DEVICES
-from support.losses import LargestTensor, kernel_calls, relative_error
+from support.losses import LargestTensor, kernel_calls, relative_error, without_logits
 from support.trainers import make_trainer
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from transformers import T5Config, T5ForConditionalGeneration
 
 from opforge.integrations.transformers import fuse_loss
@@ -39,7 +43,7 @@ def outcome(model, inputs, loss_of=lambda outputs: outputs.loss):
 
 
 def assert_same_and_fused(plain, fused, inputs):
-    with kernel_calls() as calls:
+    with kernel_calls() as calls, without_logits():
         actual = outcome(fused, inputs)
     assert calls.call_count == 1
     torch.testing.assert_close(actual, outcome(plain, inputs), **TOLERANCE)
@@ -59,7 +63,7 @@ def test_each_architecture(name, device):
 def test_no_tensor_is_as_large_as_the_logits(name):
     models, inputs, largest = twins(decoder(name)), batch(), []
     for model in models:
-        with LargestTensor() as watch:
+        with LargestTensor() as watch, without_logits():
             model(**inputs).loss.backward()
         largest.append(watch.elements)
     assert largest[1] == VOCABULARY * 16 < largest[0] == VOCABULARY * inputs["labels"].numel()
@@ -189,6 +193,7 @@ READS = {
     "saved": lambda logits: saved_and_loaded(logits.detach()),
     "copied": lambda logits: copy.deepcopy(logits.detach()),
     "joined": lambda logits: torch.cat([logits, logits[:, :-1].contiguous().half()], dim=1),
+    "cloned": lambda logits: torch.from_dlpack(torch.utils.dlpack.to_dlpack(logits.detach().clone())),
     "written": written_through_a_view,
     "reshaped_in_place": lambda logits: logits.detach().transpose_(0, 1).unsqueeze_(0).clone(),
 }
@@ -217,12 +222,56 @@ def test_logits_that_are_read_after_the_step_are_those_of_the_forward_pass(optio
         assert torch.equal(outputs.logits, expected)
 
 
-def test_logits_whose_frozen_weights_were_overwritten_are_refused():
-    model = fuse_loss(decoder("llama").requires_grad_(False))
-    logits = model(**batch()).logits
-    model.lm_head.weight.zero_()
-    with pytest.raises(RuntimeError, match="overwritten since the forward pass"):
-        logits.sum()
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_later_writes_to_a_frozen_head_or_to_its_input(mode):
+    plain, fused = twins(decoder("llama").requires_grad_(False))
+    with mode():
+        first, second = (fused(**batch(), output_hidden_states=True) for _ in range(2))
+        fused.lm_head.weight.data.zero_()
+        second.hidden_states[-1].zero_()
+    assert torch.equal(first.logits, plain(**batch()).logits)
+    with pytest.raises(RuntimeError, match="overwritten since") if mode is torch.no_grad else nullcontext():
+        assert torch.equal(second.logits, first.logits)
+
+
+def test_what_is_asked_of_the_logits_gradient_afterwards():
+    plain, fused = twins(decoder("llama"))
+    with pytest.warns(UserWarning, match="will not see it"):
+        fused(**batch()).logits.retain_grad()
+    grads = []
+    for model in (plain, fused):
+        logits = model.requires_grad_(False)(**batch()).logits.requires_grad_()
+        grads += torch.autograd.grad(functional.cross_entropy(logits.flatten(0, 1), torch.arange(60)), logits)
+    assert torch.equal(*grads)
+
+
+def test_training_without_labels_says_that_nothing_is_fused():
+    with pytest.warns(UserWarning, match="without `labels`"):
+        fuse_loss(decoder("llama")).train()(batch()["input_ids"])
+
+
+def test_transforms_keep_the_models_own_path():
+    def gradients(model):
+        loss_of = lambda params: torch.func.functional_call(model, params, (), batch()).loss  # noqa: E731
+        return torch.func.grad(loss_of)(dict(model.named_parameters()))
+
+    torch.testing.assert_close(*map(gradients, twins(decoder("llama"))))
+
+
+def test_logits_that_are_sent_to_another_device_still_wait():
+    logits = fuse_loss(decoder("llama"))(**batch()).logits
+    assert logits.to("meta").is_meta and logits.deferral.reader is None
+
+
+def test_threads_and_replicas():
+    plain, fused = twins(decoder("llama"))
+    both_are_in_the_head = threading.Barrier(2, timeout=60)
+    with fused.lm_head.register_forward_pre_hook(lambda *_: (both_are_in_the_head.wait(), None)[1]):
+        losses = list(ThreadPoolExecutor(2).map(lambda seed: fused(**batch(seed)).loss, range(2)))
+    torch.testing.assert_close(losses, [plain(**batch(seed)).loss for seed in range(2)])
+    replica = fused._replicate_for_data_parallel()
+    replica.lm_head = plain.lm_head = torch.nn.Linear(16, VOCABULARY)
+    torch.testing.assert_close(replica(**batch()).loss, plain(**batch()).loss)
 
 
 @pytest.mark.parametrize(
@@ -231,8 +280,13 @@ def test_logits_whose_frozen_weights_were_overwritten_are_refused():
         lambda outputs: outputs.loss + outputs.logits.logsumexp(-1).square().mean(),
         lambda outputs: functional.cross_entropy(outputs.logits[:, 2:5].flatten(0, 1), torch.arange(9)),
         lambda outputs: functional.cross_entropy(outputs.logits[0], torch.arange(20), torch.rand(VOCABULARY)),
+        lambda outputs: checkpoint(
+            lambda it: functional.cross_entropy(it[0:1].view(20, -1), torch.arange(20)) + it.square().mean(),
+            outputs.logits,
+            use_reentrant=False,
+        ),
     ],
-    ids=["added", "own_rows", "weighted"],
+    ids=["added", "own_rows", "weighted", "checkpointed"],
 )
 def test_a_users_own_loss_on_the_logits(loss_of):
     plain, fused = twins(decoder("gemma2"))
@@ -280,7 +334,10 @@ def test_accelerates_mixed_precision(is_fused_first):
         with kernel_calls() as calls, LargestTensor() as watch:
             outputs = model(**batch())
         assert calls.call_args.args[0].dtype == torch.bfloat16 and watch.elements == VOCABULARY * 16
-        assert torch.equal(outputs.logits, model(batch()["input_ids"]).logits)
+        assert torch.equal(outputs.logits, model.eval()(batch()["input_ids"]).logits)
+        with kernel_calls() as calls:
+            accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**batch())
+        assert calls.called == is_fused_first
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
 

@@ -5,7 +5,7 @@ from support.backends import needs_cuda
 from support.offloading import Place, slow_down
 
 from opforge.accelerator import pinned
-from opforge.memory import saved
+from opforge.memory import parking
 
 PLACES = [
     "stand_in",
@@ -18,7 +18,7 @@ PLACES = [
 @pytest.fixture(autouse=True)
 def tiny_weights_travel(monkeypatch):
     monkeypatch.setattr(pinned, "SMALLEST_BYTES", 256)
-    monkeypatch.setattr(saved, "_PAGE_BYTES", 1024)
+    monkeypatch.setattr(parking, "_PAGE_BYTES", 1024)
 
 
 @pytest.fixture

@@ -4,11 +4,21 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from support.architectures import VOCABULARY, batch, decoder
-from support.offloading import assert_same, training
-from transformers import ResNetConfig, ResNetModel, T5Config, T5ForConditionalGeneration, ViTConfig, ViTModel
+from support.offloading import ProductsOverTheBus, assert_same, training
+from transformers import (
+    ResNetConfig,
+    ResNetModel,
+    SwinConfig,
+    SwinModel,
+    T5Config,
+    T5ForConditionalGeneration,
+    ViTConfig,
+    ViTModel,
+)
 
 from opforge.accelerator import pinned
 from opforge.integrations.transformers import fuse_loss
+from opforge.memory import offload
 from opforge.memory.blocks import repeated_layers
 from opforge.ops import AdamW
 
@@ -93,6 +103,38 @@ def test_training_with_accumulation_and_clipping(place, name, reentrant):
         assert_same(*models, training(loss_of))
 
 
+def frozen_gpt2():
+    """Its layers hand their parameters to addmm as they are, where nn.Linear hands over a transposed view."""
+    options = LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True, task_type="CAUSAL_LM")
+    return get_peft_model(decoder("gpt2"), options)
+
+
+def adapted_experts():
+    options = LoraConfig(r=2, target_modules=[], target_parameters=["experts.down_proj"], task_type="CAUSAL_LM")
+    return get_peft_model(decoder("qwen3_moe", output_router_logits=False), options)
+
+
+@each_checkpointing
+@pytest.mark.parametrize("make", [MODELS["decoder"][0], frozen_gpt2, adapted_experts], ids=["full", "gpt2", "experts"])
+def test_no_product_reads_pinned_memory(stand_in, make, reentrant):
+    model = offload(checkpointed(make(), reentrant), device="cpu")
+    with ProductsOverTheBus() as products:
+        text_loss(model, 0).backward()
+    assert not products.seen and stand_in.bytes_fetched
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_language_models_checkpoints_are_parked(stand_in, reentrant):
+    model = offload(checkpointed(decoder("llama", num_hidden_layers=6), reentrant), activations=True, device="cpu")
+    assert text_loss(model, 0).requires_grad
+    assert stand_in.bytes_sent // (batch()["labels"].numel() * 16 * 4) == 6
+
+
+def test_large_stages_are_divided_into_their_layers():
+    model = SwinModel(SwinConfig(image_size=32, embed_dim=4, depths=[1, 1, 8, 2], num_heads=[1, 1, 1, 1]))
+    assert [type(each).__name__ for each in repeated_layers(model)] == ["SwinStage"] * 2 + ["SwinLayer"] * 10
+
+
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -100,7 +142,6 @@ def test_training_with_accumulation_and_clipping(place, name, reentrant):
         ("encoder_decoder", ["T5Block"] * 4),
         ("diffusion", ["JointTransformerBlock"] * 3),
         ("vit", ["ViTLayer"] * 3),
-        ("resnet", ["ResNetStage"] * 2),
         ("lora", ["LlamaDecoderLayer"] * 3),
     ],
 )

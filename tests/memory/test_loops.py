@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from opforge.accelerator import pinned
 from opforge.memory import offload
+from opforge.ops import AdamW
 
 each_checkpointing = pytest.mark.parametrize("reentrant", [None, False, True], ids=["none", "new", "reentrant"])
 
@@ -131,6 +132,29 @@ def test_gradients_that_are_zeroed_between_forward_and_backward(place):
     assert_same(*place.twins(Stack()), program)
 
 
+@pytest.mark.parametrize("options", [{}, {"step_in_backward": True, "bucket_bytes": 1}], ids=["after", "in_backward"])
+def test_weights_that_are_edited_between_forward_and_backward(place, options):
+    def program(model):
+        optimizer = AdamW(model.parameters(), **options)
+        for seed in range(3):
+            loss = model(seed)
+            for param in model.parameters():
+                param.data.mul_(0.5)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert_same(*place.twins(Stack()), program)
+
+
+def test_a_transform_of_torch_func(place):
+    def program(model):
+        hidden = model.embedding.weight.detach().clone()
+        return [torch.func.grad(lambda given: model.blocks[1](given).sum())(hidden).detach()]
+
+    assert_same(*place.twins(Stack()), program)
+
+
 def test_a_gradient_that_the_user_holds_keeps_its_values_and_its_identity(place):
     def program(model):
         model(0).backward()
@@ -196,6 +220,11 @@ class CheckpointedInside(Block):
         return checkpoint(super().forward, hidden, use_reentrant=False)
 
 
+class GivenSlices(Block):
+    def forward(self, hidden):
+        return torch.cat([hidden, super().forward(hidden)], 1)[:, WIDTH:]
+
+
 def writing(write):
     class Writing(Block):
         def forward(self, hidden):
@@ -211,13 +240,15 @@ BLOCKS = {
     "checkpointed_inside": CheckpointedInside,
     "writing": writing(lambda weight: weight.mul_(0.9)),
     "writing_data": writing(lambda weight: weight.data.mul_(0.9)),
+    "writing_data_later": writing(lambda weight: weight.data.clamp_(-0.21, 0.21)),
+    "given_slices": GivenSlices,
     "assigning_data": writing(lambda weight: setattr(weight, "data", weight.data * 0.9)),
 }
 
 
 @pytest.mark.parametrize("name", BLOCKS)
 def test_unusual_blocks(place, name):
-    assert_same(*place.twins(Stack(3, block=BLOCKS[name])), training(call))
+    assert_same(*place.twins(Stack(4, block=BLOCKS[name]), activations=True), training(call))
 
 
 def test_a_parent_that_writes_a_later_blocks_data(place):

@@ -91,6 +91,20 @@ def test_in_backward_no_gradient_reaches_the_host_and_no_weight_is_fetched_a_thi
     assert 2 * weights < stand_in.bytes_sent - before[1] <= 2.5 * weights
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_in_backward_the_gpu_holds_a_few_blocks_also_after_steps_that_were_not_staged(stand_in, dtype):
+    """An fp32 model's first step is parked, and an accumulated one is updated in step()."""
+    model = offload(Stack(24, reentrant=False).to(dtype), device="cpu")
+    block = sum(param.nbytes for param in model.blocks[0].parameters())
+    optimizer = ADAMW.make(model.parameters(), step_in_backward=True, bucket_bytes=1)
+    train(model, optimizer, [0])
+    with optimizer.accumulating(), warnings.catch_warnings(action="ignore"):
+        train(model, optimizer, [1])
+    sent = stand_in.bytes_sent
+    train(model, optimizer, [2])
+    assert stand_in.bytes_sent - sent > 60 * block and stand_in.most_bytes_on_the_gpu < 12 * block
+
+
 def test_a_backward_that_raises_leaves_each_weight_with_its_state(place):
     """A weight whose step was counted has its update, though that was still on its way when backward raised."""
 

@@ -116,6 +116,11 @@ def test_bad_models(make, error, message):
         offload(make())
 
 
+def test_data_parallel_is_refused_after_offloading_too(stand_in):
+    with pytest.raises(RuntimeError, match=r"DataParallel.*CUDA_VISIBLE_DEVICES"):
+        offload(Stack(), device="cpu")._replicate_for_data_parallel()
+
+
 def with_available(patch, count):
     patch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=count))
 
@@ -174,6 +179,16 @@ def test_gradients_that_would_not_fit_are_refused_at_the_first_forward(stand_in,
         model(0)
     with pytest.raises(MemoryError, match=r"keeping the gradients needs.*step_in_backward"):
         model(0)
+
+
+def test_averaging_says_so_if_the_host_cannot_keep_the_trained_weights(stand_in, monkeypatch):
+    model = offload(Stack(), device="cpu")
+    optimizer = AdamW(model.parameters(), ema_decay=0.5)
+    model(0).backward()
+    optimizer.step()
+    with_available(monkeypatch, 1000)
+    with pytest.raises(MemoryError, match=r"during averaged\(\)"), optimizer.averaged():
+        pass
 
 
 def test_slow_pinning_shows_progress(stand_in, monkeypatch, capsys):
@@ -242,7 +257,7 @@ def test_parked_activations_leave_the_gpu_and_reuse_their_pages(stand_in, reentr
     for block in model.blocks:
         block.register_forward_pre_hook(lambda _, given: inputs.append(StorageWeakRef(given[0].untyped_storage())))
     loss = model(0, length=50)
-    assert [each.expired() for each in inputs] == [True] * (6 - reentrant) + [False] * (2 + reentrant)
+    assert [each.expired() for each in inputs] == [True] * 6 + [False] * 2
     loss.backward()
     held = pinned.bytes_held()
     for length in (3, 50, 17, 41):
@@ -276,3 +291,14 @@ def test_the_gpu_holds_a_few_blocks_however_far_the_host_runs_ahead(options):
         optimizer.step()
         optimizer.zero_grad()
     assert torch.cuda.max_memory_reserved() - before < 24 * block
+
+
+@needs_cuda
+def test_a_model_that_is_collected_during_a_capture_does_not_break_it():
+    model, count = offload(Stack()), torch.zeros(1, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        del model
+        gc.collect()
+        count += 1
+    graph.replay()
+    assert count.item() == 1

@@ -11,7 +11,7 @@ from support.architectures import batch, decoder
 from support.cases import ADAMW
 from support.checking import assert_same_bits
 from support.compact import COMPACT
-from support.losses import kernel_calls
+from support.losses import kernel_calls, without_logits
 from support.trainers import make_trainer
 from support.unsharded import TOLERANCE, Unsharded, batch_of, make_model, whole
 from torch.distributed.device_mesh import init_device_mesh
@@ -246,13 +246,14 @@ def check_the_trainer_leaves_clipping_to_deepspeed(job):
 
 
 def check_a_fused_loss_under_fsdp2(job):
-    """The head is the root's, shares a unit with the embedding that it is tied to, or is a unit of its own."""
+    """The head is the root's, with the embedding that it is tied to or not, or is a unit alone or with the norm."""
     mesh = init_device_mesh(job.device, (job.world,))
-    for name, head_is_a_unit in [("llama", False), ("gemma2", False), ("llama", True)]:
+    for name, in_the_heads_unit in [("llama", 0), ("gemma2", 0), ("granite", 1), ("llama", 2)]:
         results = []
         for change in (lambda model: model, fuse_loss):
             model = change(decoder(name).to(job.device))
-            for unit in (*model.model.layers, *[model.lm_head] * head_is_a_unit, model):
+            heads_unit = [model.model.norm, model.lm_head][2 - in_the_heads_unit :]
+            for unit in filter(None, (*model.model.layers, heads_unit, model)):
                 fully_shard(unit, mesh=mesh, reshard_after_forward=True)
             optimizer = ops.SGD(model.parameters(), lr=0.1)
             with kernel_calls() as calls:
@@ -269,6 +270,6 @@ def check_a_fused_loss_under_fsdp2(job):
 def check_a_fused_loss_under_ddp(job):
     expected, trainer = outcome(make_trainer(job)), make_trainer(job, ddp_find_unused_parameters=True)
     fuse_loss(trainer.model)
-    with kernel_calls() as calls:
+    with kernel_calls() as calls, without_logits():
         torch.testing.assert_close(outcome(trainer), expected, **TOLERANCE)
     assert calls.call_count == 8

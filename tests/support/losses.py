@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from opforge.integrations.logit_forms import Product
 from opforge.ops.nn import kernels
 from support.backends import BACKENDS
 
@@ -32,6 +33,16 @@ def kernel_calls():
     """Records each launch of the kernel that stands between the products."""
     with mock.patch.object(kernels, "logits_to_gradient", wraps=kernels.logits_to_gradient) as spy:
         yield spy
+
+
+@contextlib.contextmanager
+def without_logits():
+    """Fails if deferred logits, or a gradient of them, are computed inside it. No dispatch mode would see that."""
+    with (
+        mock.patch.object(Product, "logits", side_effect=AssertionError),
+        mock.patch.object(Product, "gradients", side_effect=AssertionError),
+    ):
+        yield
 
 
 class LargestTensor(TorchDispatchMode):

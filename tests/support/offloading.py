@@ -1,10 +1,12 @@
 """Twins of a model: one that lies on the device, and one that is offloaded."""
 
 import copy
+import re
 from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from opforge.accelerator import bus, pinned
@@ -43,6 +45,22 @@ class Place(NamedTuple):
 
     def moved(self, inputs):
         return {name: each.to(self.device) for name, each in inputs.items()}
+
+
+class ProductsOverTheBus(TorchDispatchMode):
+    """Lists the products and convolutions that read pinned memory. They are right, but many times too slow."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        is_a_product = re.search("mm|convolution", operator.__name__)
+        if is_a_product and any(
+            type(each) in (torch.Tensor, nn.Parameter) and pinned.holds(each) for each in arguments
+        ):
+            self.seen.append(operator)
+        return operator(*arguments, **keywords or {})
 
 
 WIDTH = 24

@@ -34,7 +34,7 @@ KERNEL void describe(Tensor<const unsigned char, 3> x, Tensor<long long, 1> out)
 KERNEL void pick(Tensor<const Pair, 1> pairs, Tensor<const int, 0> at, Tensor<float, 0> out) {
     out() = pairs(at()).second;
 }
-KERNEL void corner(Matrix x, Tensor<double, 0> out) { out() = x(x.size(0) - 1, x.size(1) - 1); }
+KERNEL void corner(Matrix x, Tensor<double, 0> out) { out() = x(x.size(-2) - 1, x.size(-1) - 1); }
 KERNEL void probe(Tensor<const float, 2> x, Tensor<float, 1> y, long long i, long long j, long long to, int dimension) {
     y(to) = x(i, j) + x.size(dimension);
 }
@@ -221,6 +221,19 @@ def test_a_stray_index_is_an_error_and_touches_nothing(native, monkeypatch):
         assert y[2] == 8 and not base[:3].any() and not base[6:].any()
     with pytest.raises(IndexError, match="y` of probe"):
         compiled(lambda x, y: probe(x, y, 0, 0, 3, 0, **ONE_THREAD))(x, y.clone())
+
+
+@pytest.mark.parametrize("parameter", ["const opforge::Tensor<float, 1>& x", "opforge::Tensor<float, 1>* x"])
+def test_a_tensor_must_be_taken_by_value(parameter):
+    with pytest.raises(TypeError, match="Take it by value"):
+        load_kernels("indirect", cpu=f'extern "C" void take({parameter}) {{}}').take(torch.zeros(3))
+
+
+def test_a_source_may_use_our_namespace_beside_the_standard_functions():
+    code = (
+        '#include <cmath>\nusing namespace opforge;\nextern "C" double e() { return exp(1.0) + 0 * opforge::log(2.f); }'
+    )
+    assert load_kernels("using", cpu=code).e() == pytest.approx(2.718281828459045)
 
 
 def test_a_stray_index_on_another_thread(monkeypatch):

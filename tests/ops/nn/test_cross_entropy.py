@@ -191,6 +191,8 @@ def test_a_second_derivative_is_refused():
     tensors, target = make("cpu")
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(ours(tensors, target), tensors, create_graph=True)
+    with pytest.raises(RuntimeError, match="forward-mode"):
+        torch.func.jvp(lambda *given: ours(given, target), tuple(tensors), tuple(tensors))
 
 
 def test_any_leading_dimensions_strides_and_integers(device):
