@@ -33,8 +33,8 @@ def place(request, monkeypatch):
     """A device whose bus has bad timing."""
     if request.param.startswith("cuda"):
         slow_down(monkeypatch, bus_is_slow=request.param == "cuda_slow_bus")
-        monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-        yield Place(torch.device("cuda", 0))
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+            yield Place(torch.device("cuda", 0))
         return
     bus = bus_stand_in.route_cpu_tensors(monkeypatch, request.node.name, 0.3 if request.param == "stand_in" else 0)
     yield Place(torch.device("cpu"))
