@@ -5,7 +5,8 @@
 
 The floor is the three matrix products alone, on all the rows at once, or on 8,192 at a time where there are more.
 Memory is the allocator's peak beyond the inputs, and so includes the two gradients. The errors are those of the
-input's and of the weight's gradient, as a share of the norm of those in fp32. A GPU computes in bf16, a CPU in fp32.
+input's and of the weight's gradient, as a share of the norm of those in the next wider dtype.
+A GPU computes in bf16, and a CPU in fp32.
 """
 
 import statistics
@@ -55,7 +56,9 @@ CASES = {
 def plain(hidden: Tensor, weight: Tensor, target: Tensor, softcap: float | None, reduction: str = "mean") -> Tensor:
     logits = functional.linear(hidden, weight)
     logits = softcap * torch.tanh(logits / softcap) if softcap else logits
-    return functional.cross_entropy(logits.float(), target, reduction=reduction)
+    return functional.cross_entropy(
+        logits.to(torch.promote_types(logits.dtype, torch.float32)), target, reduction=reduction
+    )
 
 
 def liger(case: Case) -> Loss:
@@ -104,7 +107,8 @@ def make_inputs(case: Case, device: str) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def precise_gradients(case: Case, hidden: Tensor, weight: Tensor, target: Tensor) -> list[Tensor]:
-    wide = [each.detach().float().requires_grad_() for each in (hidden, weight)]
+    dtype = torch.float32 if hidden.is_cuda else torch.float64
+    wide = [each.detach().to(dtype).requires_grad_() for each in (hidden, weight)]
     for start in range(0, case.tokens, 2048):
         rows = slice(start, start + 2048)
         (plain(wide[0][rows], wide[1], target[rows], case.softcap, "sum") / (target >= 0).sum()).backward()

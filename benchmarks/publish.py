@@ -99,6 +99,17 @@ def llama_cells(row: dict[str, Any]) -> dict[str, str]:
     return {"tokens": row["case"], "optimizer": row["optimizer"]} | dict(zip(headings, cells, strict=True))
 
 
+def finetune_cells(row: dict[str, Any]) -> dict[str, str]:
+    name, _, model = row["optimizer"].rpartition(" ")
+    headings = ["tokens a second", "GPU peak, GiB", "host, GiB", "bus, GB/s"]
+    if "failure" in row:
+        cells = [row["failure"], "", "", ""]
+    else:
+        cells = [f"{1e3 * row['tokens'] / row['ms']:,.0f}", f"{row['peak_gib']:.1f}", f"{row['host_gib']:.1f}"]
+        cells.append("" if name.startswith("resident") else " and ".join(f"{each:.0f}" for each in row["bus_gb_s"]))
+    return {"model": model, "tokens a step": row["case"], "trained by": name} | dict(zip(headings, cells, strict=True))
+
+
 def family_rows(rows: list[dict[str, Any]]) -> list[dict[str, str]]:
     """One line for each case, with its contenders side by side."""
     cases: dict[str, dict[str, Any]] = {}
@@ -151,7 +162,27 @@ def learning_rows(rows: list[dict[str, Any]]) -> list[dict[str, str]]:
     ]
 
 
-JOINED_ROWS = {"family": family_rows, "learning": learning_rows}
+def loss_rows(rows: list[dict[str, Any]]) -> list[dict[str, str]]:
+    """One line for each case, with its routes side by side."""
+    cases: dict[str, dict[str, Any]] = {}
+    for row in rows:
+        cases.setdefault(row["case"], {})[row["route"]] = row
+    routes = dict.fromkeys(row["route"] for row in rows if row["route"] != "floor")
+
+    def cell(row: dict[str, Any], floor: float) -> str:
+        if "ms" not in row:
+            return str(row.get("failure", ""))
+        memory = f", {row['gib']:.2f} GiB" if "gib" in row else ""
+        return f"{row['ms'] / floor:.2f}x{memory}, {max(row['errors']):.1e}"
+
+    return [
+        {"tokens x width x vocabulary": case, "floor, ms": figure(floor := by["floor"]["ms"])}
+        | {route: cell(by.get(route, {}), floor) for route in routes}
+        for case, by in cases.items()
+    ]
+
+
+JOINED_ROWS = {"family": family_rows, "learning": learning_rows, "loss": loss_rows}
 CELLS = {
     "steps": step_cells,
     "loading": load_cells,
@@ -161,6 +192,7 @@ CELLS = {
     "compact": compact_cells,
     "quality": quality_cells,
     "llama": llama_cells,
+    "finetune": finetune_cells,
 }
 """By the first word of a file's name in results/."""
 

@@ -83,22 +83,25 @@ def _move(model: nn.Module, travellers: Mapping[Tensor, int | None], device: tor
     try:
         with _need_of(to_pin, blocks).being_met(), torch.no_grad():
             for tensor in to_pin:
-                own = pinned.empty_like(torch.empty_like(tensor, device="meta"), device, blocks[tensor])
-                (pinned.host_view(own) if tensor.is_cpu else own).copy_(tensor)
-                with SignalsHeld():
-                    moved.append((tensor, tensor.device))
-                    tensor.data = own
+                moved.append((tensor, tensor.device))
+                tensor.data = _pinned_copy(tensor, device, blocks[tensor])
         for tensor in unpinned:
             tensor.data = tensor.detach().clone()
         model.to(device)
     except BaseException as error:
         with SignalsHeld():
             for tensor, home in moved:
-                tensor.data = tensor.detach().to(home, copy=True)
+                tensor.data = tensor.detach().to(home, copy=pinned.holds(tensor))
             _move_back(model, homes)
         if isinstance(error, torch.OutOfMemoryError):
             error.add_note("What offload() keeps on the GPU does not fit there. Lower gpu_blocks, or name more blocks.")
         raise
+
+
+def _pinned_copy(tensor: Tensor, device: torch.device, block: int | None) -> Tensor:
+    own = pinned.empty_like(torch.empty_like(tensor, device="meta"), device, block)
+    (pinned.host_view(own) if tensor.is_cpu else own).copy_(tensor)
+    return own
 
 
 def _with_gradient(param: Tensor) -> list[Tensor]:

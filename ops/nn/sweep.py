@@ -15,6 +15,8 @@ from . import kernels
 _CHUNK_BYTES = 2**29
 _LEAST_BYTES_FOR_A_CLASS = 4096
 """A chunk has at least 2,048 rows of 16 bits. With fewer, adding to the weight's gradient would wait for memory."""
+_MOST_LOGITS = 2**31 - 1
+"""Some of cuBLAS's kernels for thin matrices count in 32 bits."""
 _ROW_TILE = 128
 _ROW_ALIGNMENT = 64
 """A GPU's products are five times slower unless sizes and strides are multiples of 8. So rows of logits are padded to
@@ -157,7 +159,8 @@ class _Sweep:
         most_rows = _most_rows(class_count, dtype)
         is_summed_wide = dtype.itemsize == 2 and row_count > _MOST_CHUNKS_IN_16_BITS * most_rows
         has_wide_sum = is_summed_wide and any(wanted[len(head.inputs) : 2 * len(head.inputs)])
-        self._chunk = _even_chunk(row_count, 2 * most_rows if has_wide_sum else most_rows)
+        addressable = max(1, _MOST_LOGITS // _rounded_up(class_count, _ROW_ALIGNMENT))
+        self._chunk = min(addressable, _even_chunk(row_count, 2 * most_rows if has_wide_sum else most_rows))
         self._sums: list[Tensor | None] = [None] * len(wanted)
         for at, tensor in enumerate(head.tensors):
             if wanted[at]:

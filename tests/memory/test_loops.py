@@ -8,6 +8,7 @@ import random
 
 import pytest
 import torch
+from support.checking import assert_same_bits
 from support.offloading import WIDTH, Block, Stack, assert_at_home, assert_same, snapshot, training
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -189,9 +190,12 @@ def test_autograd_grad_and_second_derivatives(place):
         grads = torch.autograd.grad(model(1), list(model.parameters()), create_graph=True)
         sum(each.square().sum() for each in grads).backward()
         assert_at_home(model)
-        return [each.detach() for each in grads]
+        return [each.detach() for each in grads], snapshot(model)
 
-    assert_same(*place.twins(Stack()), program)
+    # On a GPU two threads number this graph's nodes, so that even one model does not repeat its order of sums.
+    (expected, close_to), (first, second) = map(program, place.twins(Stack()))
+    assert_same_bits(first, expected)
+    torch.testing.assert_close(second, close_to)
 
 
 @pytest.mark.parametrize("reentrant", [None, False])

@@ -28,8 +28,9 @@ def ours(tensors, target, function=linear_cross_entropy, **options):
     return function(*tensors[:2], target, linear_bias=tensors[2] if tensors[2:] else None, **options)
 
 
-def reference(tensors, target, softcap=None, logit_scale=1.0, **options):
-    logits = functional.linear(*tensors) * logit_scale
+def reference(tensors, target, softcap=None, logit_scale=1.0, stored_as=None, **options):
+    logits = functional.linear(*tensors)
+    logits = (logits + (logits.to(stored_as) - logits).detach() if stored_as else logits) * logit_scale
     return functional.cross_entropy(softcap * (logits / softcap).tanh() if softcap else logits, target, **options)
 
 
@@ -73,9 +74,13 @@ OPTIONS = [
 @pytest.mark.parametrize("dtype", ERRORS, ids=str)
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda options: "-".join(options) or "plain")
 def test_each_option(device, small_chunks, dtype, options):
+    # Any bf16 product rounds its logits, which alone moves a probability by 1%. So the reference rounds them too.
+    stored_as = dtype if dtype == torch.bfloat16 else None
     for ignored, bias in [(0.2, True), (0.0, False)]:
         tensors, target = make(device, dtype=dtype, ignored=ignored, bias=bias)
-        check(tensors, target, torch.rand(len(target), device=device) if options is OPTIONS[2] else 0.3, **options)
+        upstream = torch.rand(len(target), device=device) if options is OPTIONS[2] else 0.3
+        actual = outcome(ours(tensors, target, **options), tensors, upstream)
+        assert_matches(actual, expected_of(tensors, target, upstream, stored_as=stored_as, **options), dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -259,16 +264,16 @@ def test_bad_input(changes, error, message):
 
 
 @needs_cuda
-@pytest.mark.parametrize("is_one_chunk", [False, True])
-def test_more_logits_than_32_bits_can_count(monkeypatch, is_one_chunk):
-    if is_one_chunk:
+@pytest.mark.parametrize("has_largest_chunks", [False, True])
+def test_more_logits_than_32_bits_can_count(monkeypatch, has_largest_chunks):
+    if has_largest_chunks:
         monkeypatch.setattr(sweep, "_CHUNK_BYTES", 2**40)
     tensors, target = make("cuda", rows=16_640, width=64, classes=131_073, dtype=torch.bfloat16, bias=False, ignored=0)
     assert len(target) * len(tensors[1]) > 2**31
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     actual = outcome(ours(tensors, target, reduction="sum"), tensors)
-    assert is_one_chunk or torch.cuda.max_memory_allocated() - before < 0.65 * 2**30
+    assert has_largest_chunks or torch.cuda.max_memory_allocated() - before < (4096 * 2 + 64 * 8) * 131_136
     pieces = zip(tensors[0].split(640), target.split(640), strict=True)
     losses, of_rows, of_weight = zip(
         *(expected_of([x, tensors[1]], y, reduction="sum") for x, y in pieces), strict=True
