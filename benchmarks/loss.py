@@ -3,12 +3,13 @@
     pip install liger-kernel cut-cross-entropy
     python benchmarks/loss.py [--device cpu|cuda] [--only TEXT ...] [--without TEXT ...] [--json FILE]
 
-The floor is the three matrix products alone, on all the rows at once, or on 8,192 at a time where there are more.
+The floor is the three matrix products alone, on up to 8,192 rows at once, with the vocabulary padded to a multiple of 64.
 Memory is the allocator's peak beyond the inputs, and so includes the two gradients. The errors are those of the
 input's and of the weight's gradient, as a share of the norm of those in the next wider dtype.
 A GPU computes in bf16, and a CPU in fp32.
 """
 
+import gc
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -116,6 +117,8 @@ def precise_gradients(case: Case, hidden: Tensor, weight: Tensor, target: Tensor
 
 
 def floor_of(hidden: Tensor, weight: Tensor) -> Callable[[], object]:
+    weight = functional.pad(weight.detach(), (0, 0, 0, -len(weight) % 64))  # An odd size would slow the products.
+
     @torch.no_grad()
     def products() -> None:
         for rows in hidden.split(ROWS_AT_ONCE):
@@ -133,6 +136,7 @@ def inspect(step: Callable[[], tuple[Tensor, ...]], expected: list[Tensor], devi
     step()
     row: Row = {}
     if device == "cuda":
+        gc.collect()  # A peer's garbage would otherwise be freed during the step, and hide as much of its memory.
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
     gradients = step()

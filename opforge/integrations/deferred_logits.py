@@ -143,9 +143,8 @@ class DeferredLogits(Tensor):
                 if first.deferral.has_fused_a_loss:
                     warnings.warn(_LATE_HOOK, stacklevel=2)
             elif function in (Tensor.clone, torch.clone) and first.deferral.is_in_its_mode:
-                first.deferral.compute(
-                    "clone"
-                )  # A user's clone is an ordinary tensor. The one that DDP makes can wait.
+                # A user's clone is an ordinary tensor. The one that DDP makes, inside an autograd.Function, can wait.
+                first.deferral.compute("clone")
         return torch_private.call_plainly(function, arguments, keywords)
 
     @classmethod
