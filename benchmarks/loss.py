@@ -3,10 +3,10 @@
     pip install liger-kernel cut-cross-entropy
     python benchmarks/loss.py [--device cpu|cuda] [--only TEXT ...] [--without TEXT ...] [--json FILE]
 
-The floor is the three matrix products alone, on up to 8,192 rows at once, with the vocabulary padded to a multiple of 64.
-Memory is the allocator's peak beyond the inputs, and so includes the two gradients. The errors are those of the
-input's and of the weight's gradient, as a share of the norm of those in the next wider dtype.
-A GPU computes in bf16, and a CPU in fp32.
+The floor is the three matrix products alone, on up to 8,192 rows at once, with the vocabulary padded to a multiple of
+64. Memory is the allocator's peak beyond the inputs, and so includes the two gradients. The errors are those of the
+input's and of the weight's gradient, as a share of the norm of those in the next wider dtype. A GPU computes in bf16,
+and a CPU in fp32.
 """
 
 import gc

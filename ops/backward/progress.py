@@ -14,7 +14,7 @@ from ...accelerator.bus import Transfer
 from ..engine.guard import BucketGuard
 from ..engine.shares import Division
 from ..engine.staging import Staging
-from ..engine.step import Step
+from ..engine.step import LaunchRatios, Step
 from ..options.description import StepOptions
 from .parking import ParkedBucket
 from .parts import Part
@@ -92,6 +92,7 @@ class Progress:
     used: dict[int, int] = field(default_factory=dict)
     """For each parameter whose update has been launched, the guard's number for its bucket."""
     served: set[str] = field(default_factory=set)
+    ratios: list[LaunchRatios] = field(default_factory=list)
     passes: dict[int, "weakref.ref[Callable[[], None]] | None"] = field(default_factory=dict)
     """For each backward pass, the callback that will mark its end, or None once that has run."""
     has_ended: bool = False

@@ -1,21 +1,16 @@
-"""Follows one step from its first gradient to step(), and updates a bucket whenever one is full."""
+"""Follows one step from its first gradient to step(), and takes a bucket whenever one is full."""
 
 import contextlib
 import warnings
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import is_
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ... import torch_private
-from ...accelerator.capture import is_capturing
-from ...accelerator.streams import BucketStreams, current_stream
-from ...signals import SignalsHeld
 from ..engine.guard import BucketGuard
-from ..engine.staging import Staging, fetched_weight
+from ..engine.staging import fetched_weight
 from ..engine.stepper import Durable, Stepper
 from ..options.family import Family
 from ..options.owner import params_of
@@ -23,23 +18,12 @@ from ..options.values import Group
 from ..tensors import sharding
 from . import messages, parking, sources
 from .aliases import LateReads
+from .buckets import Buckets, stream_for
 from .hooks import Hooks, before_each_forward
-from .parts import Part, Parts, size_of
-from .progress import BuiltBucket, Progress, StartingOptions, arrival
+from .parts import Parts, size_of
+from .progress import Progress, StartingOptions, arrival
 from .savings import Loss, Savings
 from .tripwire import Tripwires
-
-_BUCKETS_ON_THE_BUS = 2
-"""An offloaded bucket's copies get as long to arrive, and to return, as backward takes to fill this many more."""
-
-
-def _stream_for(tensor: Tensor) -> torch.cuda.Stream | None:
-    shard = tensor if type(tensor) is Tensor else sharding.local(tensor)
-    return current_stream(shard.get_device()) if shard.is_cuda else None
-
-
-def _grads_of(params: Iterable[Tensor]) -> dict[int, Tensor]:
-    return {id(param): grad for param in params if (grad := param.grad) is not None}
 
 
 class BackwardStepper(Stepper):
@@ -52,16 +36,13 @@ class BackwardStepper(Stepper):
         self._tripwires = Tripwires(self._on_use)
         self._late_reads = LateReads()
         self._savings = Savings()
-        self._streams = BucketStreams()
+        self._buckets = Buckets(self._build)
         self._parts: Parts | None = None
         self._step: Progress | None = None
         self._shared: set[int] = set()
         """The ids of parameters that backward has needed again after their gradient, and so wait for step()."""
         self._accumulations = 0
-        self._is_known_unscaled = False
-        """Whether step() has followed a backward pass without a GradScaler between them."""
         self._stop_awaiting_shards: Callable[[], object] = int
-        weakref.finalize(self, self._streams.join).atexit = False
 
     @property
     def unscales_in_step(self) -> bool:
@@ -122,7 +103,7 @@ class BackwardStepper(Stepper):
                 self._take_bucket(step, parts)
             if type(grad) is not Tensor and sharding.is_dtensor(grad):
                 torch_private.count_foreach_edits(grad)
-            step.arrived[key] = arrival(param, grad, _stream_for(grad))
+            step.arrived[key] = arrival(param, grad, stream_for(grad))
             # A shared weight counts too, so that a resumed run, which has yet to find it, ends its buckets alike.
             step.filled += parts.sizes[key]
             if key not in self._shared:
@@ -156,7 +137,7 @@ class BackwardStepper(Stepper):
     def _was_given_up(self, step: Progress, newest: Tensor) -> bool:
         """Whether the open step was given up. If it was, this closes it."""
         if step.has_ended:
-            self._streams.join()  # The step may have to read which of its buckets were skipped.
+            self._buckets.join(step)  # The step may have to read which of its buckets were skipped.
         if was_given_up := step.was_given_up(newest):
             self._give_up(step.cause_of_giving_up)
         return was_given_up
@@ -193,8 +174,7 @@ class BackwardStepper(Stepper):
         if (step := self._step) is None:
             return
         if torch_private.current_backward() < 0:
-            self._streams.join()
-            step.await_returns()
+            self._buckets.join(step)
             step.used_early = param
         elif of_grad or "AccumulateGrad" in (torch_private.current_node() or "AccumulateGrad"):
             return
@@ -216,118 +196,15 @@ class BackwardStepper(Stepper):
 
     def _take_bucket(self, step: Progress, parts: Parts) -> None:
         self._refuse_late_reads(step)
-        params = list(step.bucket.values())
-        grads = _grads_of(params)
-        reach = (step.taken_bytes + step.filled) / max(1, step.division.trained_bytes)
-        if grads and not self._has_parked(step, parts, params, grads, reach):
-            if parts.has_pinned_weights:
-                self._stage(step, parts, params, grads, reach)
-            else:
-                self._update(step, params, grads, reach, aside=bool(self.options.mode.offload))
-        step.fetched_weights.clear()
-        step.bucket, step.filled, step.taken_bytes = {}, 0, step.taken_bytes + step.filled
-        taken = [param for param in params if id(param) in grads]
+        taken = self._buckets.take(step, parts, aside=bool(self.options.mode.offload))
         self._late_reads.watch(taken)
         for param in taken:
             self._tripwires.arm(param)
 
-    def _has_parked(
-        self, step: Progress, parts: Parts, params: list[Tensor], grads: dict[int, Tensor], reach: float
-    ) -> bool:
-        """Parks the gradients if they may be scaled. Once one bucket is parked, the later ones must wait behind it."""
-        if self._is_known_unscaled or is_capturing():
-            return False
-        with self._on_streams(step, grads, aside=False):
-            if not (step.parked or parking.may_be_scaled(parts.params, grads.values())):
-                return False
-            present = [param for param in params if id(param) in grads]
-            step.parked.append(parking.ParkedBucket(present, grads, reach))
-            for param in present:
-                step.take(param)
-        return True
-
-    @contextlib.contextmanager
-    def _on_streams(self, step: Progress, grads: dict[int, Tensor], aside: bool) -> Iterator[None]:
-        makers = (step.arrived[key].stream if key in step.arrived else _stream_for(grads[key]) for key in grads)
-        streams = {id(stream): stream for stream in makers if stream is not None}
-        with torch.no_grad(), self._streams.running(streams.values(), grads, aside):
-            yield
-
-    def _update(
-        self, step: Progress, params: list[Tensor], grads: dict[int, Tensor], reach: float, aside: bool
-    ) -> None:
-        """Steps those of the parameters that have an entry in `grads`, and clears their `.grad`."""
-        assert self._parts is not None
-        with self._on_streams(step, grads, aside):
-            parts = self._parts.covering(params, step.division.bucket_bytes)
-            self._run(step, self._built(step, parts, grads, reach, None))
-
-    def _stage(
-        self, step: Progress, parts: Parts, params: list[Tensor], grads: dict[int, Tensor], reach: float
-    ) -> None:
-        """Takes a bucket of an offloaded model, and updates an earlier one, whose copies have had time to arrive."""
-        covering = parts.covering(params, step.division.bucket_bytes)
-        # Two steps of one engine would share its launch tables.
-        shares_engine = any(part is other for part in covering for each in step.staged for other in each.parts)
-        self._run_staged(step, but_for=0 if shares_engine else _BUCKETS_ON_THE_BUS - 1)
-        with self._on_streams(step, grads, aside=False):
-            step.staged.append(self._built(step, covering, grads, reach, Staging(step.fetched_weights)))
-            for param in (each for each in params if id(each) in grads):
-                step.take(param)
-
-    def _run_staged(self, step: Progress, but_for: int = 0) -> None:
-        while len(step.staged) > but_for:
-            step.await_returns(but_for=_BUCKETS_ON_THE_BUS - 1)
-            with self._on_streams(step, {}, aside=False):
-                self._run(step, step.staged[0])
-
-    def _built(
-        self, step: Progress, parts: list[Part], grads: dict[int, Tensor], reach: float, staging: Staging | None
-    ) -> BuiltBucket:
-        steps = [
-            self._build(engine, step.options.values, places, members, [grads.get(id(it)) for it in members], staging)
-            for places, members, engine in parts
-        ]
-        return BuiltBucket(parts, steps, reach, staging)
-
-    def _run(self, step: Progress, bucket: BuiltBucket) -> None:
-        controls = step.guard.controls(bucket.steps, bucket.reach)
-        with SignalsHeld(), contextlib.ExitStack() as ending:
-            if (staging := bucket.staging) is not None:
-                step.staged.popleft()
-                step.returning.append(staging)
-                staging.await_copies()
-                ending.callback(staging.send_back)
-            for part, own in zip(bucket.parts, bucket.steps, strict=True):
-                self.ratios = [*(self.ratios if step.used else ()), *own.ratios()]
-                step.served |= own.backends
-                # Parameters are marked first, so that after a failure a weight may miss its update, but never gets two.
-                for param, grad in zip(part.params, own.tensors.grads, strict=True):
-                    if grad is not None:
-                        step.take(param)
-                        step.used[id(param)] = step.guard.bucket_count - 1
-                part.engine.update(own, controls)
-
-    def _update_the_rest(self, step: Progress, parts: Parts, left: list[Tensor]) -> None:
-        """Updates what backward has left.
-
-        Parked buckets run just as they would have in backward, so a resumed run has the same bits.
-        """
-        step.is_finishing = True
-        self._run_staged(step)
-        # The last bucket is parked too, so that the device never holds two.
-        if not (step.parked and self._has_parked(step, parts, left, _grads_of(left), 1.0)):
-            self._update(step, left, _grads_of(left), 1.0, aside=False)
-        while step.parked:
-            bucket = step.parked[0]
-            params = [each for each in bucket.params if id(each) not in step.used and id(each) in parts.place_of]
-            self._update(step, params, {id(each): bucket.fetch(each) for each in params}, bucket.reach, aside=False)
-            del step.parked[0]
-
     def _use_gradients(self, grad_scale: Any, found_inf: Any) -> None:
         self._tripwires.disarm()
         if grad_scale is not None or found_inf is not None:
-            self._is_known_unscaled = False
+            self._buckets.are_known_unscaled = False
             self._give_up("step() was refused")
             raise RuntimeError(parking.SCALER_REFUSAL)
         step, known_parts = self._step or self._begin(in_backward=False), self._parts
@@ -346,16 +223,16 @@ class BackwardStepper(Stepper):
         left = [each for each in reversed(parts.params) if each.grad is not None and id(each) not in step.taken]
         unreported = [each for each in left if id(each) not in step.arrived]
         was_swapped = self._hooks.reconnect(unreported)
-        self._update_the_rest(step, parts, left)
+        self._buckets.update_the_rest(step, parts, left)
         self._close_step()
         step.guard.finish()
-        self.served = step.served or self.served
+        self.served, self.ratios = step.served or self.served, step.ratios if step.used else self.ratios
         self.store.after_step()
         for param in regained:
             param.grad = None
         if was_early and was_edited:
             raise RuntimeError(messages.EDITED_GRADIENTS)
-        self._is_known_unscaled |= step.source is not None
+        self._buckets.are_known_unscaled |= step.source is not None
         if step.used_early is not None and not (failed or step.was_refused):
             warnings.warn(messages.used_early(self._name(step.used_early)), stacklevel=2)
         if was_early and begun_with.was_changed_to(
@@ -390,9 +267,7 @@ class BackwardStepper(Stepper):
     def _close_step(self) -> None:
         self._tripwires.disarm()
         self._late_reads.forget()
-        self._streams.join()
-        if self._step is not None:
-            self._step.await_returns()
+        self._buckets.join(self._step)
         self._step = None
 
     def forget_step(self) -> None:
@@ -420,7 +295,7 @@ class BackwardStepper(Stepper):
             warnings.warn(self._report(updated, cause), stacklevel=4)
 
     def _updated(self, step: Progress) -> list[Tensor]:
-        self._streams.join()
+        self._buckets.join(step)
         return step.updated()
 
     def _report(self, updated: Sequence[Tensor], cause: str) -> str:
