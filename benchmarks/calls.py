@@ -128,7 +128,7 @@ def measure(device: str, routes: list[str], root: Path) -> list[dict[str, Any]]:
                 "opforge, torch.ops": function.operator,
                 "opforge, Tensor": build_ours("tensors", device, root, with_tensors=True),
                 "opforge, Tensor, load_kernels": load_kernels(
-                    "any", **{device: our_source("any", device, True)}
+                    "following", **{device: our_source("following", device, True)}
                 ).kernel,
             }
             rows |= {other: {} for other in others}

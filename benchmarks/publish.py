@@ -29,7 +29,9 @@ def read(name: str) -> dict[str, Any]:
 
 
 def figure(value: float | str | None) -> str:
-    return f"{value:#.3g}".rstrip(".") if isinstance(value, float) and value < 999 else f"{value or 'missing'}"
+    if not isinstance(value, float):
+        return f"{value or 'missing'}"
+    return f"{value:#.3g}".rstrip(".") if value < 999 else f"{value:,.0f}"
 
 
 def step_cells(row: dict[str, Any]) -> dict[str, str]:
@@ -236,6 +238,14 @@ def draw_step_times() -> None:
     chart.savefig(DOCS / "step-times.png", dpi=120)
 
 
+def draw_bars(axes: Any, names: list[str], values: list[float], colours: list[str], title: str, form: str) -> None:
+    axes.bar_label(axes.barh(names, values, color=colours), fmt=form, padding=3)
+    axes.set_title(title, loc="left", fontsize=10)
+    axes.margins(x=0.2)
+    axes.set_xticks([])
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+
+
 def draw_recipes() -> None:
     chart = Figure(figsize=(9, 5.4), layout="constrained")
     models = {"llama-8b-h100": "Llama 8B, checkpointed", "llama-1b-h100": "Llama 1B"}
@@ -248,16 +258,32 @@ def draw_recipes() -> None:
         for axes, key, label, digits in zip(
             pair, ("peak_gib", "ms"), ("GPU peak, GiB", "whole step, ms"), (1, 0), strict=True
         ):
-            axes.bar_label(axes.barh(names, [row[key] for row in rows], color=colours), fmt=f"%.{digits}f", padding=3)
-            axes.set_title(f"{title}: {label}", loc="left", fontsize=10)
-            axes.margins(x=0.14)
-            axes.set_xticks([])
-            axes.spines[["top", "right", "bottom"]].set_visible(False)
+            draw_bars(axes, names, [row[key] for row in rows], colours, f"{title}: {label}", f"%.{digits}f")
         pair[0].invert_yaxis()
     chart.axes[0].axvline(24, color="black", linestyle=":", linewidth=1)
     chart.axes[0].set_xticks([24], ["a 24 GiB card"])
     chart.suptitle(f"Full fine-tuning on 1,024 tokens a step ({read('llama-8b-h100')['hardware']})", fontsize=10)
     chart.savefig(DOCS / "recipes.png", dpi=110)
+
+
+def draw_finetune() -> None:
+    results = read("finetune-h100")
+    rows = [row for row in results["rows"] if "ms" in row and row["case"] in ("16,384", "65,536")]
+    rows.sort(key=lambda row: (float(row["optimizer"].split()[-1].rstrip("B")), -row["tokens"]))
+    chart = Figure(figsize=(10, 1.3 + 0.32 * len(rows)), layout="constrained")
+    names = ["{2}, {case} tokens: {0}".format(*row["optimizer"].rpartition(" "), **row) for row in rows]
+    colours = ["#d9480f" if row["optimizer"].startswith("opforge") else "#868e96" for row in rows]
+    columns = {
+        "tokens a second": [1e3 * row["tokens"] / row["ms"] for row in rows],
+        "GPU peak, GiB": [row["peak_gib"] for row in rows],
+        "host memory, GiB": [row["host_gib"] for row in rows],
+    }
+    for axes, (title, values) in zip(chart.subplots(1, 3, sharey=True), columns.items(), strict=True):
+        draw_bars(axes, names, values, colours, title, "{:,.0f}")
+    chart.axes[0].invert_yaxis()
+    job = "Full fine-tuning in bf16 with AdamW, on batches of 4 x 4,096 tokens, with activation checkpointing"
+    chart.suptitle(f"{job}\n{results['hardware']}, held to 23 GiB unless resident", fontsize=10)
+    chart.savefig(DOCS / "finetune.png", dpi=110)
 
 
 def draw_learning() -> None:
@@ -289,4 +315,5 @@ if __name__ == "__main__":
     page.write_text(with_tables(page.read_text()))
     draw_step_times()
     draw_recipes()
+    draw_finetune()
     draw_learning()

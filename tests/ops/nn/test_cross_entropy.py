@@ -28,9 +28,8 @@ def ours(tensors, target, function=linear_cross_entropy, **options):
     return function(*tensors[:2], target, linear_bias=tensors[2] if tensors[2:] else None, **options)
 
 
-def reference(tensors, target, softcap=None, logit_scale=1.0, stored_as=None, **options):
-    logits = functional.linear(*tensors)
-    logits = (logits + (logits.to(stored_as) - logits).detach() if stored_as else logits) * logit_scale
+def reference(tensors, target, softcap=None, logit_scale=1.0, **options):
+    logits = functional.linear(*tensors) * logit_scale
     return functional.cross_entropy(softcap * (logits / softcap).tanh() if softcap else logits, target, **options)
 
 
@@ -74,13 +73,11 @@ OPTIONS = [
 @pytest.mark.parametrize("dtype", ERRORS, ids=str)
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda options: "-".join(options) or "plain")
 def test_each_option(device, small_chunks, dtype, options):
-    # Any bf16 product rounds its logits, which alone moves a probability by 1%. So the reference rounds them too.
-    stored_as = dtype if dtype == torch.bfloat16 else None
+    # cuBLAS may round twice for each chunk. Scaling would add to that in bf16, and has an exact test of its own.
+    factor = 0.25 if dtype == torch.bfloat16 else 0.3
     for ignored, bias in [(0.2, True), (0.0, False)]:
         tensors, target = make(device, dtype=dtype, ignored=ignored, bias=bias)
-        upstream = torch.rand(len(target), device=device) if options is OPTIONS[2] else 0.3
-        actual = outcome(ours(tensors, target, **options), tensors, upstream)
-        assert_matches(actual, expected_of(tensors, target, upstream, stored_as=stored_as, **options), dtype)
+        check(tensors, target, torch.rand(len(target), device=device) if options is OPTIONS[2] else factor, **options)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
