@@ -9,7 +9,7 @@ import torch
 from support.cases import ADAMW, CASE, over
 from support.checking import assert_same_bits, everything
 from support.compact import COMPACT
-from support.offloading import Stack, assert_same, snapshot
+from support.offloading import Stack, assert_same, live_pinned_bytes, snapshot
 
 from opforge.accelerator import pinned
 from opforge.memory import offload
@@ -82,7 +82,7 @@ def test_in_backward_no_gradient_reaches_the_host_and_no_weight_is_fetched_a_thi
     model = offload(Stack(12, reentrant).bfloat16(), device="cpu")
     weights = sum(param.nbytes for param in model.parameters() if pinned.holds(param))
     optimizer = ADAMW.make(model.parameters(), **COMPACT, step_in_backward=True, bucket_bytes=1)
-    held = pinned.bytes_held()
+    held = live_pinned_bytes()
     train(model, optimizer, range(2))
     assert pinned.bytes_held() - held <= 1.5 * weights
     before = stand_in.bytes_fetched, stand_in.bytes_sent
@@ -185,7 +185,7 @@ def test_saving_and_resuming(place, cpu_takes_half, mode):
     torch.save([model.state_dict(), optimizer.state_dict()], file := io.BytesIO())
     weights, state = torch.load(io.BytesIO(file.getvalue()))
     assert weights["head.weight"].is_cpu
-    held = pinned.bytes_held()
+    held = live_pinned_bytes()
     other.load_state_dict(weights)
     resumed.load_state_dict(state)
     state_bytes = sum(it.nbytes for each in resumed.state.values() for it in each.values() if pinned.holds(it))

@@ -11,7 +11,7 @@ import pytest
 import torch
 from support.backends import needs_cuda
 from support.checking import assert_same_bits
-from support.offloading import Block, Stack, assert_at_home, assert_same, snapshot, training
+from support.offloading import Block, Stack, assert_at_home, assert_same, live_pinned_bytes, snapshot, training
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -128,7 +128,7 @@ def with_available(patch, count):
 def test_a_system_that_stops_pinning_leaves_the_model_as_it_was(place, monkeypatch):
     model, pin, calls = Stack(), pinned.pin, itertools.count()
     model(0).backward()
-    before, held = snapshot(model), pinned.bytes_held()
+    before, held = snapshot(model), live_pinned_bytes()
 
     def refuse_the_ninth(*arguments):
         if next(calls) == 8:
@@ -259,21 +259,19 @@ def test_parked_activations_leave_the_gpu_and_reuse_their_pages(stand_in, reentr
     loss = model(0, length=50)
     assert [each.expired() for each in inputs] == [True] * 6 + [False] * 2
     loss.backward()
-    held = pinned.bytes_held()
+    held = live_pinned_bytes()
     for length in (3, 50, 17, 41):
         model(0, length=length).backward()
     assert pinned.bytes_held() <= held
 
 
 def test_dropping_the_model_returns_its_pinned_memory(place):
-    gc.collect()
-    held = pinned.bytes_held()
+    held = live_pinned_bytes()
     model = offload(Stack(reentrant=False), activations=True, device=place.device)
     training(Stack.__call__)(model)
     assert pinned.bytes_held() > held + 2 * pinned_bytes(model)
     del model
-    gc.collect()
-    assert pinned.bytes_held() == held
+    assert live_pinned_bytes() == held
 
 
 @needs_cuda

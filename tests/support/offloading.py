@@ -1,6 +1,7 @@
 """Twins of a model: one that lies on the device, and one that is offloaded."""
 
 import copy
+import gc
 import re
 from typing import NamedTuple
 
@@ -130,3 +131,9 @@ def training(loss_of, steps=2, batches=2, make=AdamW, **options):
         return seen
 
     return program
+
+
+def live_pinned_bytes():
+    """The models of earlier tests are collected first, because their memory would return in the middle of a count."""
+    gc.collect()
+    return pinned.bytes_held()
