@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..ops import AdamW, AdamWScheduleFree, FusedOptimizer, Muon, muon_groups
+from ..ops.backward.sources import awaits_sharding
 from ..ops.optimizer import stepper_of
 from ..ops.options.owner import params_of
 from . import trainer_weights
@@ -43,25 +44,56 @@ def use_optimizer(trainer: Any, optimizer_class: type[FusedOptimizer] = AdamW, *
             "this Trainer has an optimizer already. Construct it without optimizers= and "
             "optimizer_cls_and_kwargs=, and call use_optimizer before train()."
         )
-    for option, argument in _TRAINING_ARGUMENTS.items():
-        if option in options:
-            raise ValueError(f"{option} comes from the Trainer. Set TrainingArguments({argument}=...) instead.")
     if trainer.is_deepspeed_enabled and "optimizer" in trainer.accelerator.state.deepspeed_plugin.deepspeed_config:
         raise ValueError(
             "the DeepSpeed config names an optimizer, which the Trainer would use instead. Remove its "
             '"optimizer" section, or keep it and call opforge.integrations.deepspeed.install().'
         )
-    if options.get("step_in_backward"):
-        _check_stepping_in_backward(trainer, options)
-        trainer.training_step = functools.partial(_training_step, trainer)
-        # The Trainer's own way to find the norm would scale the few gradients that are left.
-        setattr(trainer, GET_GRAD_NORM, lambda _, grad_norm=None: grad_norm)
+    _follow_options(trainer, options)
     trainer.create_optimizer = functools.partial(_create_optimizer, trainer, optimizer_class, options)
     wrap(trainer, "create_scheduler", _create_scheduler)
     trainer_weights.install(trainer)
 
 
+def adopt_optimizer(trainer: Any, options: dict[str, Any]) -> None:
+    """As `use_optimizer`, but the Trainer makes its optimizer as ever, and the launcher turns that into ours."""
+    _follow_options(trainer, options)
+    wrap(trainer, "create_optimizer", functools.partial(_adopt_when_made, options))
+    trainer_weights.install(trainer)
+
+
+def _adopt_when_made(options: dict[str, Any], trainer: Any, create: Any, /, *args: Any, **kwargs: Any) -> Any:
+    is_new = trainer.optimizer is None
+    returned = create(*args, **kwargs)
+    made = trainer.optimizer if returned is None else returned
+    if (optimizer := ours_within(made)) is None:
+        if options:
+            raise TypeError(
+                f"the Trainer's optimizer is a {type(made).__module__}.{type(made).__name__}, which opforge does not "
+                f"replace, so --set {next(iter(options))} has no effect. Choose one of ours with --optimizer."
+            )
+    elif is_new or options.get("step_in_backward"):
+        _choose_who_clips(trainer, optimizer, trainer.model)
+    return returned
+
+
+def _follow_options(trainer: Any, options: dict[str, Any]) -> None:
+    for option, argument in _TRAINING_ARGUMENTS.items():
+        if option in options:
+            raise ValueError(f"{option} comes from the Trainer. Set TrainingArguments({argument}=...) instead.")
+    if options.get("step_in_backward"):
+        _check_stepping_in_backward(trainer, options)
+        trainer.training_step = functools.partial(_training_step, trainer)
+        # The Trainer's own way to find the norm would scale the few gradients that are left.
+        setattr(trainer, GET_GRAD_NORM, lambda _, grad_norm=None: grad_norm)
+
+
 def _check_stepping_in_backward(trainer: Any, options: dict[str, Any]) -> None:
+    if not getattr(trainer.accelerator, "is_fsdp2", False) and awaits_sharding(list(trainer.model.parameters())):
+        raise ValueError(
+            "in a distributed job step_in_backward needs FSDP2, and this Trainer does not use it. Turn it on with "
+            'the TrainingArguments fsdp and fsdp_config={"version": 2}, or drop step_in_backward.'
+        )
     if trainer.args.max_grad_norm and not defining_classes(trainer, CLIP_GRAD_NORM):
         raise ValueError(
             "before transformers 5.3 the Trainer always clips by itself, which is too late for step_in_backward. "

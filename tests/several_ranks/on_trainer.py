@@ -47,6 +47,13 @@ def check_the_trainer_follows_torch(job):
             own.assert_not_called()
 
 
+def check_stepping_in_backward_is_refused_at_once_under_ddp(job):
+    trainer = make_trainer(job, max_grad_norm=0.0)
+    with pytest.raises(ValueError, match="step_in_backward needs FSDP2"):
+        use_optimizer(trainer, step_in_backward=True)
+    assert "create_optimizer" not in vars(trainer)
+
+
 class GradientLog(TrainerCallback):
     def __init__(self):
         self.norms = []
