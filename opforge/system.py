@@ -9,6 +9,7 @@ import os
 import platform
 import re
 import shlex
+import signal
 import stat
 import subprocess
 import sys
@@ -64,6 +65,10 @@ class System:
 
     def split_command(self, line: str) -> list[str]:
         return shlex.split(line)
+
+    def become(self, command: list[str], environment: dict[str, str]) -> int:
+        """Turns this process into the command, so that signals and the exit status are the command's own."""
+        os.execve(command[0], command, environment)
 
     def c_library(self) -> ctypes.CDLL:
         return ctypes.CDLL(None)
@@ -208,6 +213,12 @@ class Windows(System):
 
     def split_command(self, line: str) -> list[str]:
         return shlex.split(line.replace("\\", "/").replace("'", r"\'"))
+
+    def become(self, command: list[str], environment: dict[str, str]) -> int:
+        """Windows has no exec. Its console gives Ctrl-C to the command as well, so this process only waits."""
+        with subprocess.Popen(command, env=environment) as child:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            return child.wait()
 
     def c_library(self) -> ctypes.CDLL:
         return ctypes.CDLL("ucrtbase")

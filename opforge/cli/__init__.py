@@ -11,7 +11,7 @@ from ..op_builder import BuildError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = _parse(sys.argv[1:] if arguments is None else list(arguments))
     try:
         code: int = importlib.import_module(f"{__name__}.{options.command}").run(options)
         sys.stdout.flush()
@@ -26,6 +26,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("opforge: interrupted", file=sys.stderr)
         return 130
     return code
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    if arguments[:1] != ["run"]:
+        return _parser().parse_args(arguments)
+    own, program = importlib.import_module(f"{__name__}.run").split(arguments[1:])
+    options = _parser().parse_args(["run", *own])
+    options.program = program
+    return options
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -64,4 +73,17 @@ def _parser() -> argparse.ArgumentParser:
 
     memory = commands.add_parser("memory", help="say how much memory each recipe needs for a model")
     memory.add_argument("parameters", nargs="+", metavar="COUNT", help="of parameters, such as 8B, 350m or 1.2e9")
+
+    run = commands.add_parser(
+        "run",
+        help="run a training program with its optimizers replaced by ours",
+        usage="%(prog)s [options] (SCRIPT | COMMAND | -m MODULE) [ARGS ...]",
+        allow_abbrev=False,
+    )
+    run.add_argument("--optimizer", metavar="NAME", help="a class of opforge.ops, in place of the program's algorithm")
+    run.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="an option of the optimizer")
+    run.add_argument(
+        "--offload", nargs="?", type=int, const=0, metavar="=GPU_BLOCKS", help="offload each Trainer's model"
+    )
+    run.add_argument("--fuse-loss", action="store_true", help="call fuse_loss on each Trainer's model")
     return parser

@@ -1,0 +1,42 @@
+"""The launcher's flags, which reach every process of the program through the environment."""
+
+import ast
+import json
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+VARIABLE = "OPFORGE_RUN"
+_WORDS = {"true": True, "false": False, "none": None}
+
+
+class Settings(NamedTuple):
+    optimizer: str | None = None
+    texts: Mapping[str, str] = {}
+    """The values of `--set`, as they were typed."""
+    gpu_blocks: int | None = None
+    """None unless the model is to be offloaded."""
+    fuse_loss: bool = False
+
+    @classmethod
+    def inherited(cls) -> "Settings":
+        return cls(**json.loads(os.environ[VARIABLE]))
+
+    def as_environment(self) -> dict[str, str]:
+        return {VARIABLE: json.dumps(self._asdict())}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {name: _value_of(text) for name, text in self.texts.items() if text}
+
+    @property
+    def dropped(self) -> set[str]:
+        """The program's keywords that `--set NAME=` takes away."""
+        return {name for name, text in self.texts.items() if not text}
+
+
+def _value_of(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return _WORDS.get(text.lower(), text)
