@@ -37,4 +37,6 @@ $(VENV)/.demo: pyproject.toml requirements-dev.txt | $(BIN)/python
 
 $(VENV)/.dev: $(VENV)/.demo
 	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
+	@# timm lies apart: the tests need only its optimizers, and the rest would need a torchvision for this very torch.
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/peers timm
 	touch $@

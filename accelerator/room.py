@@ -1,6 +1,7 @@
 """Says, before anything is pinned or copied, whether the host has room, and what would fit if it has not."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -20,8 +21,8 @@ class Need(NamedTuple):
     total: int
     lacking: int
     """How much more of the host's memory it will take than it has now."""
-    by_block: Sequence[int] = ()
-    """What each of a model's travelling blocks would spare the host by staying on the GPU."""
+    by_block: Sequence[tuple[int | None, int]] = ()
+    """Pairs of a travelling block's number, or None, and of bytes that it would spare by staying on the GPU."""
     savings: Mapping[str, int] = {}
     """Other recipes, each with the bytes that it would spare."""
 
@@ -56,7 +57,11 @@ class Need(NamedTuple):
         )
 
     def _more_blocks(self, shortfall: int) -> Iterator[str]:
-        totals = enumerate(accumulate(sorted(self.by_block)), start=1)
+        sizes: Counter[int | None] = Counter()
+        for block, size in self.by_block:
+            sizes[block] += size
+        del sizes[None]
+        totals = enumerate(accumulate(sorted(sizes.values())), start=1)
         count, size = next((each for each in totals if each[1] >= shortfall), (0, 0))
         if count and (not torch.cuda.is_initialized() or size < torch.cuda.mem_get_info()[1]):
             yield f"{count} more gpu_blocks in offload(), which take {size / _GIB:.2f} GiB of the GPU"

@@ -15,8 +15,10 @@ import os
 import resource
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import offloaders
@@ -30,11 +32,24 @@ from workloads import LLAMA_8B
 GIB = 2**30
 CARD_BYTES = 23 * GIB
 QWEN_32B = {"vocab_size": 151_936, "hidden_size": 5120, "intermediate_size": 25_600, "num_hidden_layers": 64}
+QWEN_MOE = {
+    "vocab_size": 151_936,
+    "hidden_size": 2048,
+    "head_dim": 128,
+    "num_experts": 128,
+    "moe_intermediate_size": 768,
+}
+"""A quarter of the layers of Qwen3-30B-A3B have 8.1B parameters."""
 MODELS: dict[str, tuple[str, dict[str, int]]] = {
     "4.5B": ("llama", LLAMA_8B | {"num_hidden_layers": 16}),
     "8B": ("llama", LLAMA_8B),
     "14B": ("llama", LLAMA_8B | {"num_hidden_layers": 60}),
     "32B": ("qwen3", QWEN_32B | {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128}),
+    "MoE": ("qwen3_moe", QWEN_MOE | {"num_hidden_layers": 12, "num_attention_heads": 32, "num_key_value_heads": 4}),
+    "Gemma": (
+        "gemma3_text",
+        {"vocab_size": 262_208, "hidden_size": 2560, "intermediate_size": 10_240, "sliding_window": 1024},
+    ),
 }
 
 
@@ -76,25 +91,36 @@ CONTENDERS = {
     "opforge 8B": ours(gpu_blocks=3, ends_stay=True),
     "opforge, in backward 8B": ours(Load(), Load(rows=1), gpu_blocks=3, ends_stay=True, in_backward=True),
     "opforge, activations 8B": ours(Load(rows=1, length=65_536), activations=True),
-    "opforge 14B": ours(Load(batches=4), gpu_blocks=1, ends_stay=True),
-    "opforge, Adafactor in backward 32B": ours(Load(), optimizer="Adafactor", in_backward=True, activations=True),
-    "resident, LoRA 32B": resident(Load(), lora=True),
-    "opforge, LoRA 32B": ours(Load(), lora=True, gpu_blocks=2),
+    "opforge 14B": ours(Load(batches=4), ends_stay=True),
+    "opforge, Adafactor in backward 32B": ours(
+        Load(), optimizer="Adafactor", in_backward=True, activations=True, gpu_blocks=6
+    ),
+    "resident, LoRA 32B": resident(Load(rows=3), lora=True),
+    "opforge, LoRA 32B": ours(Load(rows=3), lora=True, gpu_blocks=4),
+    "opforge MoE": ours(Load(), Load(batches=2), gpu_blocks=1),
+    "resident, in backward Gemma": resident(Load(rows=2), in_backward=True),
 }
 """The last word of a name is its model."""
+
+
+def settings_of(size: str) -> dict[str, Any]:
+    """The model's config.json."""
+    kind, sizes = MODELS[size]
+    return sizes | {"model_type": kind, "tie_word_embeddings": False, "max_position_embeddings": 65_536}
 
 
 def build_model(size: str, shrinks: bool) -> Any:
     """On the CPU, as from_pretrained gives it. The weights are slices of one random pool, which is quick to make."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    kind, sizes = MODELS[size]
-    sizes = sizes | (
-        {"vocab_size": 1024, "hidden_size": 256, "intermediate_size": 512, "head_dim": 8} if shrinks else {}
-    )
-    config = AutoConfig.for_model(
-        kind, **sizes, tie_word_embeddings=False, use_cache=False, max_position_embeddings=65_536
-    )
+    small = {
+        "vocab_size": 1024,
+        "hidden_size": 256,
+        "intermediate_size": 512,
+        "moe_intermediate_size": 16,
+        "head_dim": 8,
+    }
+    config = AutoConfig.for_model(**settings_of(size) | (small if shrinks else {}), use_cache=False)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     torch.manual_seed(0)
@@ -103,6 +129,8 @@ def build_model(size: str, shrinks: bool) -> Any:
         for piece in param.data.view(-1).split(2**24):
             piece.copy_(pool[int(torch.randint(2**20, ())) :][: len(piece)]) if param.dim() > 1 else piece.fill_(1)
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
+    for buffer in model.model.embed_tokens.buffers():
+        buffer.fill_(config.hidden_size**0.5)  # Gemma scales its embeddings.
     return model.train()
 
 
@@ -119,7 +147,23 @@ def bus_rates() -> list[float]:
     return [round(2**28 / mean_ms(partial(copy, ways), 8, "cuda") / 1e6, 1) for ways in (1, 2)]
 
 
-def job(name: str, device: str, steps: int, shrinks: bool) -> Iterator[Row]:
+def busy_shares(run: Callable[[], None], trace: Path) -> dict[str, float]:
+    """Saves a step's timeline, and returns the share of it in which kernels run, and copies in each direction."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        mean_ms(run, 1, "cuda")
+    profile.export_chrome_trace(str(trace))
+    events = [it for it in json.loads(trace.read_text())["traceEvents"] if it.get("cat") in ("kernel", "gpu_memcpy")]
+    length = max(it["ts"] + it["dur"] for it in events) - min(it["ts"] for it in events)
+    busy, ends = Counter[str](), Counter[str]()
+    for event in sorted(events, key=lambda each: each["ts"]):
+        lane = "up" if "HtoD" in event["name"] else "down" if "DtoH" in event["name"] else "kernels"
+        end = max(ends[lane], event["ts"] + event["dur"])
+        busy[lane] += end - max(ends[lane], event["ts"])
+        ends[lane] = end
+    return {lane: round(busy[lane] / length, 3) for lane in ("kernels", "up", "down")}
+
+
+def job(name: str, device: str, steps: int, shrinks: bool, timelines: Path | None) -> Iterator[Row]:
     contender, size = CONTENDERS[name], name.split()[-1]
     offloaders.load_libraries(name, device)
     yield {}
@@ -146,6 +190,9 @@ def job(name: str, device: str, steps: int, shrinks: bool) -> Iterator[Row]:
         row |= {"ready_s": round(ready_s, 1), "first_step_s": round(first_ms[0] / 1e3, 1)} if first_ms else {}
         if device == "cuda":
             row["peak_gib"] = round(torch.cuda.max_memory_allocated() / GIB, 2)
+            if timelines is not None and name.startswith("opforge") and load.batches == 1:
+                row["busy"] = busy_shares(run, timelines / f"{name} {load.tokens}.json")
+                losses.clear()
             torch.cuda.reset_peak_memory_stats()
         yield row
 
@@ -154,6 +201,9 @@ def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--steps", type=int, default=3, help="timed for each row, and one fewer above 16,384 tokens")
     parser.add_argument("--shrink", action="store_true", help="tiny sizes, to try the contenders out")
+    parser.add_argument(
+        "--timelines", type=Path, help="an existing folder for a trace of one more step of each of ours"
+    )
     parser.set_defaults(limit=300)
     arguments = parser.parse_args()
     if arguments.steps < 2:
@@ -164,7 +214,7 @@ def main() -> None:
     print(hardware(device), bus, flush=True)
     kept = json.loads(arguments.json.read_text())["rows"] if arguments.json and arguments.json.exists() else []
     rows, order = [each for each in kept if each["optimizer"] not in names], list(CONTENDERS)
-    jobs = {name: partial(job, name, device, arguments.steps, arguments.shrink) for name in names}
+    jobs = {name: partial(job, name, device, arguments.steps, arguments.shrink, arguments.timelines) for name in names}
     cases = {name: list(map(str, CONTENDERS[name].loads)) for name in names}
     for row in rows_in_turn(jobs, cases, arguments.limit):
         print(f"{1e3 * row['tokens'] / row['ms']:7,.0f} tokens/s" if "ms" in row else "", json.dumps(row), flush=True)

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
-from torch.utils import _pytree
+from torch._subclasses import fake_tensor
+from torch.utils import _python_dispatch, _pytree
 
 from .system import HERE
 
@@ -257,6 +258,21 @@ def call_plainly(function: Any, arguments: Any, keywords: Any) -> Any:
 
 map_instances: Callable[[type, Callable[[Any], Any], Any], Any] = _pytree.tree_map_only
 """Applies a function to the instances of a class, wherever they stand in nested lists, tuples and dictionaries."""
+
+leaves_of: Callable[[Any], list[Any]] = _pytree.tree_leaves
+"""Everything that stands in nested lists, tuples and dictionaries."""
+
+FakeTensor, FakeTensorMode = fake_tensor.FakeTensor, fake_tensor.FakeTensorMode
+"""A fake tensor has a device, a dtype and a geometry, but no memory."""
+
+DispatchMode = _python_dispatch.TorchDispatchMode
+CPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+"""With these keys, an operator's `redispatch` runs its kernel for the CPU, whatever its tensors are."""
+
+
+def writes_to_an_argument(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
 
 CAST_AND_FRESH_VIEW = (torch.ops.aten._to_copy.default, torch.ops.aten._unsafe_view.default)
 """The operators behind `Tensor.to`, and behind a `reshape` that has had to copy."""

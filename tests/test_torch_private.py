@@ -199,6 +199,23 @@ def test_a_tensor_without_memory():
     assert torch_private.map_instances(Shaped, len, {"a": [tensor, "b"]}) == {"a": [3, "b"]}
 
 
+def test_fake_tensors_and_dispatch_modes():
+    seen = []
+
+    class Watching(torch_private.DispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+            seen.append(torch_private.writes_to_an_argument(operator))
+            return operator.redispatch(torch_private.CPU_KERNELS, *arguments)
+
+    ones = torch.ones(2)
+    with Watching():
+        total = ones.add(ones).neg_()
+    assert seen == [False, True] and total.tolist() == [-2, -2]
+    with torch_private.FakeTensorMode():
+        assert type(torch.empty(2**50)) is torch_private.FakeTensor
+    assert torch_private.leaves_of({"a": [1, (2,)]}) == [1, 2]
+
+
 def test_no_other_module_uses_a_private_name():
     private = re.compile(
         r"torch(\.\w+)*\._(?!_)|from torch\S* import _|\._(cdata|local_tensor|values\(|indices\(|is_\w+tensor)"

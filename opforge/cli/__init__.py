@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..op_builder import BuildError
+from .amounts import SIZE_UNITS
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -30,11 +31,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
     if arguments[:1] != ["run"]:
-        return _parser().parse_args(arguments)
+        return _parser().parse_args(_with_units_joined(arguments) if arguments[:1] == ["memory"] else arguments)
     own, program = importlib.import_module(f"{__name__}.run").split(arguments[1:])
     options = _parser().parse_args(["run", *own])
     options.program = program
     return options
+
+
+def _with_units_joined(arguments: list[str]) -> list[str]:
+    """A shell makes two arguments of an unquoted 24 GiB."""
+    joined: list[str] = []
+    for argument in arguments:
+        if argument.lower() in SIZE_UNITS and joined[-1][-1:].isdigit():
+            joined[-1] += f" {argument}"
+        else:
+            joined.append(argument)
+    return joined
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -71,8 +83,17 @@ def _parser() -> argparse.ArgumentParser:
     cache = commands.add_parser("cache", help="list or clear the cache")
     cache.add_argument("action", choices=("list", "clear"))
 
-    memory = commands.add_parser("memory", help="say how much memory each recipe needs for a model")
-    memory.add_argument("parameters", nargs="+", metavar="COUNT", help="of parameters, such as 8B, 350m or 1.2e9")
+    memory = commands.add_parser("memory", help="say which recipe fits a model on a card, and print its code")
+    memory.add_argument(
+        "model", nargs="+", metavar="MODEL", help="a Hugging Face name, folder or config.json, or a count such as 8B"
+    )
+    memory.add_argument("--tokens", help="in a sequence; by default 4096, or the model's limit if that is lower")
+    memory.add_argument("--batch", help="sequences in a batch; by default 1")
+    memory.add_argument("--accumulate", help="batches in a step; by default 1")
+    memory.add_argument("--gpu", metavar="SIZE", help="of the card, such as 24GiB; by default this machine's")
+    memory.add_argument("--host", metavar="SIZE", help="of the host's free memory; by default this machine's")
+    memory.add_argument("--lora", metavar="RANK", help="train only adapters of this rank, on every linear layer")
+    memory.add_argument("--json", action="store_true", default=None, help="print JSON")
 
     run = commands.add_parser(
         "run",

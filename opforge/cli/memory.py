@@ -1,14 +1,15 @@
-"""`opforge memory`: prints the memory that each of AdamW's recipes needs for a model of some size."""
+"""`opforge memory`: the bytes of AdamW's recipes for a number of parameters alone, or else the plan of a job."""
 
 import argparse
+import importlib.util
+import os
 import re
 from typing import NamedTuple
 
 from ..formats.blocks import BLOCK
+from .amounts import read_count
 
-_UNITS = {"": 1, "k": 1e3, "m": 1e6, "million": 1e6, "b": 1e9, "bn": 1e9, "g": 1e9, "billion": 1e9, "t": 1e12}
-_COUNT = re.compile(r"((?:[1-9]\d{0,2}(?:[,_ ]\d{3})+|\d*)(?:\.\d*)?(?:e[+-]?\d{1,3})?)\s*([a-z]*)", re.ASCII)
-_MOST_PARAMETERS = 1e15
+_OF_A_JOB = ("tokens", "batch", "accumulate", "gpu", "host", "lora", "json")
 _HEADERS = 2 * 4 / BLOCK
 
 
@@ -35,22 +36,21 @@ RECIPES = {
 }
 
 
-def read_count(text: str) -> int:
-    found = _COUNT.fullmatch(text.strip().lower())
-    digits = re.sub("[,_ ]", "", found[1]) if found else ""
-    # In 1,235B the comma may well be a decimal one.
-    if found and re.match(r"\.?\d", digits) and found[2] in _UNITS and not (found[2] and "," in found[1]):
-        count = float(digits) * _UNITS[found[2]]
-        if 1 <= count <= _MOST_PARAMETERS and abs(count - round(count)) <= 1e-9 * count:
-            return round(count)
-    raise ValueError(
-        f"{text!r} is not a whole number of parameters from 1 to {_MOST_PARAMETERS:g}. "
-        "Write it as 8B, 350m or 1.2e9, with a point for decimals."
-    )
-
-
 def run(options: argparse.Namespace) -> int:
-    count = read_count(" ".join(options.parameters))
+    text = " ".join(options.model).strip()
+    is_a_count = re.match(r"\.?\d|$", text) and "/" not in text and not os.path.exists(text)
+    if is_a_count and all(getattr(options, name) is None for name in _OF_A_JOB):
+        _print_table(read_count(text))
+        return 0
+    name_or_count = read_count(text) if is_a_count else text
+    for package in ["transformers", *["peft"] * (options.lora is not None)]:
+        if importlib.util.find_spec(package) is None:
+            raise ValueError(f"planning this run needs {package}. Install it with `pip install {package}`.")
+    code: int = importlib.import_module(".plan", __package__).run(options, name_or_count)
+    return code
+
+
+def _print_table(count: int) -> None:
     unit, size = ("GiB", 2**30) if count >= 10**8 else ("MiB", 2**20)
     print(f"AdamW on {count:,} parameters, in {unit}:\n")
     print(f"{'recipe':<22}" + "".join(f"{name:>11}" for name in ("weights", "gradients", "state", "device", "host")))
@@ -64,5 +64,5 @@ def run(options: argparse.Namespace) -> int:
         "\nActivations and logits come on top. With step_in_backward so do the gradients in flight: up to two buckets,"
         "\neach of at most 512 MiB and one more tensor. Accumulating several batches keeps all the gradients."
         "\nAn offloaded model also has a few of its layers on the GPU, and fuse_loss does without the logits."
+        "\nTo count all of these, give a model's name, or add --tokens."
     )
-    return 0

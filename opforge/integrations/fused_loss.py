@@ -23,6 +23,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _CALLS_THAT_MAY_WAIT = 2
 """A loop still holds the outputs of its last call during the next. Any older ones are being collected."""
+_PLAIN_TYPES = (Tensor, nn.Parameter, torch_private.FakeTensor)
 _WITHOUT_LABELS = "it is trained without `labels`, as under the Trainer's label_smoothing_factor or compute_loss_func"
 
 
@@ -167,7 +168,7 @@ class _PuttingOff(TorchFunctionMode):
     def _gives_logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
         """Anything unusual, and any mistake, is left to torch's own `linear`."""
         tensors = [hidden, weight] if bias is None else [hidden, weight, bias]
-        if not all(type(each) in (Tensor, nn.Parameter) and each.is_floating_point() for each in tensors):
+        if not all(type(each) in _PLAIN_TYPES and each.is_floating_point() for each in tensors):
             return False
         is_cast = is_autocast(hidden.device)
         are_alike = all(each.device == hidden.device and (is_cast or each.dtype == hidden.dtype) for each in tensors)

@@ -55,7 +55,7 @@ class Product:
 
     def outlast_training(self) -> None:
         """Copies the weights, which an optimizer, a merge or an average could change before the logits are read."""
-        if all(own.data_ptr() != it.data_ptr() for own, it in zip(self._parameters, self._tensors[1:], strict=True)):
+        if not any(map(torch_private.have_one_storage, self._parameters, self._tensors[1:])):
             self._versions = self._versions[:1]  # These are copies already, as those of an offloaded head are.
         else:
             self.copy_weights()

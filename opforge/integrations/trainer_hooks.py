@@ -35,6 +35,11 @@ def argument_set(trainer: Any, name: str, value: Any) -> Iterator[None]:
         setattr(trainer.args, name, previous)
 
 
+def optimizer_made(trainer: Any, returned: Any) -> Any:
+    """Some subclasses' create_optimizer returns the optimizer, and others only assign it."""
+    return trainer.optimizer if returned is None else returned
+
+
 def ours_within(optimizer: Any, depth: int = 4) -> FusedOptimizer | None:
     """Finds the FusedOptimizer inside any wrappers, such as Accelerate's and Lookahead."""
     if isinstance(optimizer, FusedOptimizer):

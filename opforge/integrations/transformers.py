@@ -14,9 +14,18 @@ from ..ops import AdamW, AdamWScheduleFree, FusedOptimizer, Muon, muon_groups
 from ..ops.backward.sources import awaits_sharding
 from ..ops.optimizer import stepper_of
 from ..ops.options.owner import params_of
+from ..ops.tensors import labels
 from . import trainer_weights
 from .fused_loss import fuse_loss
-from .trainer_hooks import CLIP_GRAD_NORM, GET_GRAD_NORM, argument_set, defining_classes, ours_within, wrap
+from .trainer_hooks import (
+    CLIP_GRAD_NORM,
+    GET_GRAD_NORM,
+    argument_set,
+    defining_classes,
+    optimizer_made,
+    ours_within,
+    wrap,
+)
 
 __all__ = ["fuse_loss", "use_optimizer"]
 
@@ -63,18 +72,18 @@ def adopt_optimizer(trainer: Any, options: dict[str, Any]) -> None:
 
 
 def _adopt_when_made(options: dict[str, Any], trainer: Any, create: Any, /, *args: Any, **kwargs: Any) -> Any:
-    is_new = trainer.optimizer is None
+    is_new, model = trainer.optimizer is None, _model_to_train(trainer, *args, *kwargs.values())
     returned = create(*args, **kwargs)
-    made = trainer.optimizer if returned is None else returned
-    if (optimizer := ours_within(made)) is None:
-        if options:
-            raise TypeError(
-                f"the Trainer's optimizer is a {type(made).__module__}.{type(made).__name__}, which opforge does not "
-                f"replace, so --set {next(iter(options))} has no effect. Choose one of ours with --optimizer."
-            )
-    elif is_new or options.get("step_in_backward"):
-        _choose_who_clips(trainer, optimizer, trainer.model)
+    if (optimizer := ours_within(optimizer_made(trainer, returned))) and (is_new or options.get("step_in_backward")):
+        _choose_who_clips(trainer, optimizer, model)
     return returned
+
+
+def _model_to_train(trainer: Any, *given: Any) -> torch.nn.Module:
+    """The model that create_optimizer was given, or else the Trainer's. Errors will use its parameters' names."""
+    model = next((each for each in given if isinstance(each, torch.nn.Module)), trainer.model)
+    labels.learn_names(model)
+    return model
 
 
 def _follow_options(trainer: Any, options: dict[str, Any]) -> None:
@@ -124,7 +133,7 @@ def _create_optimizer(
     arguments = trainer.args
     settings = {"lr": arguments.learning_rate}
     keywords, is_muon = inspect.signature(optimizer_class).parameters, issubclass(optimizer_class, Muon)
-    model = next((each for each in (*args, *kwargs.values()) if isinstance(each, torch.nn.Module)), trainer.model)
+    model = _model_to_train(trainer, *args, *kwargs.values())
     if {"betas", "eps"} <= keywords.keys() or is_muon:
         defaults = getattr(keywords.get("betas"), "default", ())
         further = defaults[2:] if isinstance(defaults, tuple) else ()  # AdEMAMix has a third beta.
@@ -145,8 +154,7 @@ def _create_optimizer(
     trainer.get_optimizer_cls_and_kwargs = lambda *_, **__: (make, dict(settings))
     returned = type(trainer).create_optimizer(trainer, *args, **kwargs)
 
-    made = trainer.optimizer if returned is None else returned
-    if (optimizer := ours_within(made)) is None:
+    if (optimizer := ours_within(made := optimizer_made(trainer, returned))) is None:
         trainer.optimizer = previous
         raise TypeError(
             f"{type(trainer).__name__}.create_optimizer gave {type(made).__module__}.{type(made).__name__}, not "

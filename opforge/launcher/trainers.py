@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ..integrations.trainer_hooks import wrap
+from ..integrations.trainer_hooks import optimizer_made, ours_within, wrap
 from ..integrations.transformers import adopt_optimizer, fuse_loss, use_optimizer
 from ..memory import offload
 from . import bitsandbytes, counterparts, log
@@ -50,12 +50,20 @@ def _choose_optimizer(trainer: Any, settings: Settings) -> None:
         log.replaced(log.OPTIMIZER, f"{type(trainer).__name__} uses opforge.ops.{cls.__name__}")
     else:
         adopt_optimizer(trainer, settings.options)
-        wrap(trainer, "create_optimizer", _naming_the_model)
+        wrap(trainer, "create_optimizer", functools.partial(_create_own_optimizer, settings))
 
 
-def _naming_the_model(trainer: Any, create: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+def _create_own_optimizer(
+    settings: Settings, trainer: Any, create: Callable[..., Any], /, *arguments: Any, **keywords: Any
+) -> Any:
     token = bitsandbytes.TRAINERS_MODEL.set(trainer.model)
     try:
-        return create(*arguments, **keywords)
+        returned = create(*arguments, **keywords)
     finally:
         bitsandbytes.TRAINERS_MODEL.reset(token)
+    if settings.options and ours_within(made := optimizer_made(trainer, returned)) is None:
+        raise TypeError(
+            f"the Trainer's optimizer is a {type(made).__module__}.{type(made).__name__}, which opforge does not "
+            f"replace, so --set {next(iter(settings.options))} has no effect. Choose one of ours with --optimizer."
+        )
+    return returned

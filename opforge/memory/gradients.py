@@ -5,7 +5,6 @@ before autograd adds to it until that stream has waited for its copy to the host
 leaves right gradients behind, and hooks see what they would see without offloading.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeGuard
@@ -48,12 +47,9 @@ class Gradients:
     def need(self) -> Need:
         """The pinned memory that the gradients will take, unless an optimizer uses them up during backward."""
         kept = [each for each in self._params if each.requires_grad and not hooks.is_stepped_in_backward(each)]
-        by_block: Counter[int | None] = Counter()
-        for param in kept:
-            by_block[pinned.block_of(param)] += 2 * param.nbytes
         total = sum(each.nbytes for each in kept)
         lacking = sum(each.nbytes for each in kept if id(each) not in self._homes and each.grad is None)
-        sizes = [size for block, size in by_block.items() if block is not None]
+        sizes = [(pinned.block_of(each), 2 * each.nbytes) for each in kept]
         return Need("keeping the gradients", total, lacking, sizes, {"step_in_backward=True": total})
 
     def fetch_only(self, params: Sequence[Tensor]) -> None:

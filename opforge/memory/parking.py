@@ -15,9 +15,9 @@ from ..accelerator.room import Need
 from ..ops.tensors.memory import span
 from .saved import Geometry, SavedTensor
 
-_PAGE_BYTES = 32 << 20
+PAGE_BYTES = 32 << 20
 """Activations are parked in pages of one size, so that sequences of any length reuse the same pinned memory."""
-_BLOCKS_TO_LEAVE = 2
+BLOCKS_TO_LEAVE = 2
 """An activation keeps its memory on the GPU while this many blocks run, which gives its copy time."""
 _ALIGNMENT = 256
 """A tensor comes back as far from a multiple of this as it was, since torch chooses its kernels by alignment."""
@@ -37,10 +37,10 @@ class Pages:
 
     def lend(self, size: int, borrower: object) -> list[Tensor]:
         """Pages for this many bytes, which return when the borrower dies."""
-        count = -(-size // _PAGE_BYTES)
+        count = -(-size // PAGE_BYTES)
         if (lacking := count - len(self._free)) > 0:
-            layout = torch.empty(_PAGE_BYTES, dtype=torch.uint8, device="meta")
-            with Need("activations=True", (self._count + lacking) * _PAGE_BYTES, lacking * _PAGE_BYTES).being_met():
+            layout = torch.empty(PAGE_BYTES, dtype=torch.uint8, device="meta")
+            with Need("activations=True", (self._count + lacking) * PAGE_BYTES, lacking * PAGE_BYTES).being_met():
                 self._free += [pinned.empty_like(layout, self.bus.device) for _ in range(lacking)]
             self._count += lacking
         pages = [self._free.pop() for _ in range(count)]
@@ -84,7 +84,7 @@ class SavedActivation(SavedTensor):
         return self._geometry.on(pieces[0].untyped_storage())
 
     def _with_pages(self, raw: Tensor) -> list[tuple[Tensor, Tensor]]:
-        return [(piece, page[: len(piece)]) for piece, page in zip(raw.split(_PAGE_BYTES), self._pages, strict=True)]
+        return [(piece, page[: len(piece)]) for piece, page in zip(raw.split(PAGE_BYTES), self._pages, strict=True)]
 
 
 class Parking:
@@ -116,7 +116,7 @@ class Parking:
         for saved in list(_living(self._recent)):
             self._consider(saved)
         self._recent = []
-        if len(self._leaving) > _BLOCKS_TO_LEAVE:
+        if len(self._leaving) > BLOCKS_TO_LEAVE:
             for saved in _living(self._leaving.popleft()):
                 saved.release(keeps_memory=False)
 

@@ -1,7 +1,6 @@
 """`offload()`: checks a model, moves its weights into pinned memory, and hands its calls to a schedule."""
 
 import itertools
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -12,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from ..accelerator import bus, get_accelerator, pinned
 from ..accelerator.room import Need
 from ..ops.options.values import switch
+from ..ops.tensors import labels
 from ..signals import SignalsHeld
 from . import calls, jobs
 from .blocks import divide
@@ -48,6 +48,7 @@ def offload(
     if (own_bus := bus.bus_of(target)) is None:
         return model.to(target)
     _move(model, division.travellers, target)
+    labels.learn_names(model)
     calls.install(model, division, own_bus, parks)
     return model
 
@@ -109,13 +110,10 @@ def _with_gradient(param: Tensor) -> list[Tensor]:
 
 
 def _need_of(tensors: list[Tensor], blocks: Mapping[Tensor, int | None]) -> Need:
-    by_block: Counter[int | None] = Counter()
-    for tensor in tensors:
-        by_block[blocks[tensor]] += tensor.nbytes
     # A tensor that torch has allocated gives its memory back. One that is mapped from a file cannot be resized.
     freed = sum(each.nbytes for each in tensors if each.is_cpu and each.untyped_storage().resizable())
-    total, largest = by_block.total(), max((each.nbytes for each in tensors), default=0)
-    sizes = [size for block, size in by_block.items() if block is not None]
+    total, largest = sum(each.nbytes for each in tensors), max((each.nbytes for each in tensors), default=0)
+    sizes = [(blocks[each], each.nbytes) for each in tensors]
     return Need("offload()", total, min(total, total - freed + largest), sizes)
 
 

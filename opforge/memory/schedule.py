@@ -24,7 +24,7 @@ from .parking import Parking
 from .saved import SavedTensor, SavedWeight
 from .stops import Loan, Stop
 
-_AHEAD_IN_FORWARD = 2
+AHEAD_IN_FORWARD = 2
 """A block's forward pass may be shorter than the head's copy. Backward takes three times as long, and fetches one."""
 _FARTHEST_LOOK = 8
 
@@ -66,7 +66,7 @@ class Schedule:
         if last is not None:
             last.after = None
         with torch_private.unobserved():
-            self._hold(self._first_of_backward(last, _AHEAD_IN_FORWARD))
+            self._hold(self._first_of_backward(last, AHEAD_IN_FORWARD))
             if self._parking is not None:
                 self._parking.after_forward()
 
@@ -119,9 +119,9 @@ class Schedule:
             self._current.after = stop
         stop.before, self._current = self._current, stop
         coming = list(_onward(stop.after, attrgetter("after")))
-        ahead = list(islice((each for each in coming if each.weights()), _AHEAD_IN_FORWARD))
+        ahead = list(islice((each for each in coming if each.weights()), AHEAD_IN_FORWARD))
         if len(coming) < _FARTHEST_LOOK:
-            ahead += self._first_of_backward([stop, *coming][-1], _AHEAD_IN_FORWARD - len(ahead))
+            ahead += self._first_of_backward([stop, *coming][-1], AHEAD_IN_FORWARD - len(ahead))
         self._hold([stop, *ahead])
         for each in (stop, *ahead):
             each.fetch()

@@ -17,7 +17,7 @@ from . import parking
 from .parts import Part, Parts
 from .progress import BuiltBucket, Progress
 
-_BUCKETS_ON_THE_BUS = 2
+BUCKETS_ON_THE_BUS = 2
 """An offloaded bucket's copies get as long to arrive, and to return, as backward takes to fill this many more."""
 
 Grads = dict[int, Tensor]
@@ -101,7 +101,7 @@ class Buckets:
         covering = parts.covering(params, step.division.bucket_bytes)
         # Two steps of one engine would share its launch tables.
         shares_engine = any(part is other for part in covering for each in step.staged for other in each.parts)
-        self._run_staged(step, but_for=0 if shares_engine else _BUCKETS_ON_THE_BUS - 1)
+        self._run_staged(step, but_for=0 if shares_engine else BUCKETS_ON_THE_BUS - 1)
         with self._on_streams(step, grads):
             step.staged.append(self._built(step, covering, grads, reach, Staging(step.fetched_weights)))
             for param in (each for each in params if id(each) in grads):
@@ -109,7 +109,7 @@ class Buckets:
 
     def _run_staged(self, step: Progress, but_for: int = 0) -> None:
         while len(step.staged) > but_for:
-            step.await_returns(but_for=_BUCKETS_ON_THE_BUS - 1)
+            step.await_returns(but_for=BUCKETS_ON_THE_BUS - 1)
             with self._on_streams(step, {}):
                 _run(step, step.staged[0])
 

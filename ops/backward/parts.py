@@ -40,6 +40,11 @@ def trained_bytes(params: Iterable[Tensor]) -> int:
     return sum(size_of(param) for param in params if param.requires_grad)
 
 
+def default_bucket_bytes(trained: int, is_offloaded: bool) -> int:
+    largest = _LARGEST_OFFLOADED_BUCKET if is_offloaded else _LARGEST_DEFAULT_BUCKET
+    return max(1, min(trained // _DEFAULT_BUCKETS, largest))
+
+
 class Parts:
     """Parameters that first came in one bucket stay together, and so a steady backward has one part for each bucket."""
 
@@ -67,10 +72,8 @@ class Parts:
 
     def division(self) -> Division:
         total = sum(compress(self.sizes.values(), map(attrgetter("requires_grad"), self.params)))
-        largest = (
-            _LARGEST_OFFLOADED_BUCKET if self._mode.offload or self.has_pinned_weights else _LARGEST_DEFAULT_BUCKET
-        )
-        return Division(self._mode.bucket_bytes or max(1, min(total // _DEFAULT_BUCKETS, largest)), total)
+        is_offloaded = bool(self._mode.offload) or self.has_pinned_weights
+        return Division(self._mode.bucket_bytes or default_bucket_bytes(total, is_offloaded), total)
 
     def covering(self, params: Sequence[Tensor], limit: int) -> list[Part]:
         new: list[list[Tensor]] = []

@@ -201,8 +201,12 @@ class BackwardStepper(Stepper):
         for param in taken:
             self._tripwires.arm(param)
 
+    def step(self, grad_scale: Any, found_inf: Any) -> None:
+        with self._lock:
+            self._tripwires.disarm()
+            super().step(grad_scale, found_inf)
+
     def _use_gradients(self, grad_scale: Any, found_inf: Any) -> None:
-        self._tripwires.disarm()
         if grad_scale is not None or found_inf is not None:
             self._buckets.are_known_unscaled = False
             self._give_up("step() was refused")

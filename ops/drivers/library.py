@@ -27,6 +27,13 @@ class Native(NamedTuple):
     library: Any
 
 
+class _Failure(NamedTuple):
+    error: BuildError
+    memo: loading.Memo
+    """Failures that share this memo warn only once."""
+    backend: str
+
+
 def driver_for(device: torch.device) -> Driver:
     if device.type not in DRIVERS:
         raise IncompatibleError(
@@ -80,8 +87,7 @@ class Library:
         """Whether there is a native kernel, for a caller who has another way. It builds one, and does not complain."""
         if wanted not in self._offered:
             device, program, variant = wanted
-            found = self._obtain(device, program, [variant], is_optional=True) if self._policy.builds else {}
-            self._offered[wanted] = bool(found)
+            self._offered[wanted] = isinstance(self._obtain(device, program, [variant]).get(variant), Native)
         return self._offered[wanted]
 
     def require(self, wanted: Iterable[Wanted]) -> None:
@@ -92,7 +98,10 @@ class Library:
             if (device, program, variant) not in self._found:
                 missing.setdefault((device, program), []).append(variant)
         for (device, program), variants in missing.items():
-            found = self._obtain(device, program, variants) if self._policy.builds else {}
+            obtained = self._obtain(device, program, variants)
+            for failure in (each for each in obtained.values() if isinstance(each, _Failure)):
+                self._fall_back(*failure)
+            found = {variant: each for variant, each in obtained.items() if isinstance(each, Native)}
             self._found |= {(device, program, variant): found.get(variant) for variant in variants}
         for each, stages in stages_of.items():
             if len(stages) > 1:
@@ -100,16 +109,16 @@ class Library:
                 self._found[each] = first and second and Native(first.driver, (first.library, second.library))
 
     def _obtain(
-        self, device: torch.device, program: Program, variants: list[Variant], is_optional: bool = False
-    ) -> dict[Variant, Native]:
+        self, device: torch.device, program: Program, variants: list[Variant]
+    ) -> dict[Variant, Native | _Failure]:
+        if not self._policy.builds:
+            return {}
         try:
             driver = driver_for(device)
             circumstances = (device, driver.name, *driver.circumstances())
             memo = loading.memo(codegen.source(program, (), driver.name), *circumstances)
         except BuildError as error:
-            if not is_optional:
-                self._fall_back(error, loading.memo(device, error.cause), device.type)
-            return {}
+            return dict.fromkeys(variants, _Failure(error, loading.memo(device, error.cause), device.type))
 
         def absent() -> list[Variant]:
             return [variant for variant in variants if variant not in memo.loaded]
@@ -122,15 +131,13 @@ class Library:
                     memo.loaded |= driver.build(self.builder, program, absent(), self._verbose)
             except BuildError as error:
                 memo.failure = error.with_traceback(None)
-        found = {}
-        for variant in variants:
-            library = memo.loaded.get(variant, memo.failure)
-            if not isinstance(library, BuildError):
-                found[variant] = Native(driver, library)
-            elif not is_optional:
-                # A fault of the machine fails all of an op's programs alike, so they share one warning.
-                self._fall_back(library, loading.memo(*circumstances), driver.name)
-        return found
+        # A fault of the machine fails all of an op's programs alike, so they share one warning.
+        shared = loading.memo(*circumstances)
+        libraries = {variant: memo.loaded.get(variant, memo.failure) for variant in variants}
+        return {
+            variant: _Failure(each, shared, driver.name) if isinstance(each, BuildError) else Native(driver, each)
+            for variant, each in libraries.items()
+        }
 
     def _fall_back(self, failure: BuildError, memo: loading.Memo, backend: str) -> None:
         op = f"{self.builder.name} for {backend}"

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import torch_private
 from ...op_builder import LinearCrossEntropyBuilder
 
 _PACK_BYTES = 16
@@ -37,6 +38,8 @@ def logits_to_gradient(
     logits: Tensor, targets: Tensor, weights: Tensor | None, losses: Tensor, *settings: float
 ) -> None:
     """Without the rows' `weights` it finds only the losses. `settings` are the kernel's, from ignore_index on."""
+    if isinstance(logits, torch_private.FakeTensor):  # The planner runs the loss only to see what it allocates.
+        return
     threads, cached = _block_for(logits.device, logits.shape[1] * logits.element_size())
     wants_gradient = weights is not None
     if weights is None:
@@ -46,5 +49,7 @@ def logits_to_gradient(
 
 
 def scale_unless_by_one(values: Tensor, factor: Tensor) -> None:
+    if isinstance(values, torch_private.FakeTensor):
+        return
     blocks = min(_MOST_SCALING_BLOCKS, -(-values.nbytes // (_PACK_BYTES * _SCALING_THREADS)))
     loaded().scale_unless_by_one(values, values.numel(), factor, grid=blocks, block=_SCALING_THREADS)

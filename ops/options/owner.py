@@ -12,6 +12,7 @@ from torch import Tensor
 from ...rules.definition import TracedRule
 from ...rules.program import AVERAGE, Program
 from ..drivers.settings import Settings
+from ..tensors import labels
 from . import table
 from .cache import GroupCache
 from .choices import Choices
@@ -101,9 +102,10 @@ class Options:
             )
         if len(set(group["params"])) != len(group["params"]):
             raise ValueError("a parameter appears twice in one group, and would be updated twice. List it once.")
+        first = sum(len(each["params"]) for each in self.groups[:-1])
         for index, param in enumerate(group["params"]):
             if param.requires_grad:
-                self.family.check_parameter(f"parameter {index} of group {len(self.groups) - 1}", param, group)
+                self.family.check_parameter(labels.of(group, index, first + index, len(self.groups) - 1), param, group)
         table.normalize(group)
         self.family.complete_group(group)
         _warn_of_misspellings(group, self.family.host.defaults)

@@ -1,7 +1,6 @@
 """What offloaded state asks of the host."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -20,7 +19,7 @@ def need_of(parameters: Iterable[Parameter], state: Mapping[Any, Any], with_grad
     `with_gradients` adds the gradients that an offloaded model has yet to make.
     """
     total = lacking = of_gradients = beyond_compact = 0
-    by_block: Counter[int | None] = Counter()
+    by_block = []
     for parameter in parameters:
         if (tensor := parameter.tensor).requires_grad and parameter.is_offloaded:
             held = state.get(tensor) or {}
@@ -31,13 +30,12 @@ def need_of(parameters: Iterable[Parameter], state: Mapping[Any, Any], with_grad
             of_gradients += gradient
             beyond_compact += max(0, own - _COMPACT_BYTES * tensor.numel())
             if pinned.holds(tensor):
-                by_block[pinned.block_of(tensor)] += tensor.nbytes + gradient + own
+                by_block.append((pinned.block_of(tensor), tensor.nbytes + gradient + own))
     savings = {_COMPACT: beyond_compact, _IN_BACKWARD: of_gradients}
     if max(savings.values()) < beyond_compact + of_gradients:
         savings[f"{_COMPACT}, and also {_IN_BACKWARD}"] = beyond_compact + of_gradients
     who = "keeping the gradients and the optimizer's state" if of_gradients else "the optimizer's state"
-    blocks = [size for block, size in by_block.items() if block is not None]
-    return Need(who, total + of_gradients, lacking + of_gradients, blocks, savings)
+    return Need(who, total + of_gradients, lacking + of_gradients, by_block, savings)
 
 
 @contextlib.contextmanager

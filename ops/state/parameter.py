@@ -23,7 +23,7 @@ from ..drivers.operands import BatchKey, batch_elements
 from ..options.description import BoundRule, GroupLayout
 from ..options.family import Family
 from ..options.values import Group, Unsupported, number
-from ..tensors import sharding
+from ..tensors import labels, sharding
 from ..tensors.checks import COMPLEX_DTYPES, check_dtype
 from ..tensors.rows import Rows, matrices_of, table_of
 from . import cpu_share
@@ -57,14 +57,13 @@ class Parameter:
     group: int
     index: int
     """The parameter's index within its group."""
-    name: str | None
     options: Group
     layout: GroupLayout
     all: "Parameters"
 
     @property
     def label(self) -> str:
-        return f"parameter {self.position}" + (f" ({self.name})" if self.name else f" (in group {self.group})")
+        return labels.of(self.options, self.index, self.position, self.group)
 
     @property
     def _rule(self) -> BoundRule:
@@ -258,9 +257,7 @@ class Parameters:
     def __getitem__(self, position: int) -> Parameter:
         at = bisect_right(self._starts, position) - 1
         group, index = self._groups[at], position - self._starts[at]
-        names = group.get("param_names", ())
-        name = names[index] if index < len(names) else None
-        return Parameter(group["params"][index], position, at, index, name, group, self.layouts[at], self)
+        return Parameter(group["params"][index], position, at, index, group, self.layouts[at], self)
 
     def by_group(self) -> list[list[Parameter]]:
         return [list(map(self.__getitem__, range(start, end))) for start, end in pairwise(self._starts)]

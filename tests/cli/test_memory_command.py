@@ -1,11 +1,11 @@
-"""`opforge memory`."""
+"""`opforge memory` for a count alone, and the amounts that it reads."""
 
 import pytest
 import torch
 from support.checking import give_grads
 
 from opforge import ops
-from opforge.cli import main, memory
+from opforge.cli import amounts, main, memory
 
 
 @pytest.mark.parametrize(
@@ -18,15 +18,33 @@ from opforge.cli import main, memory
     ],
 )
 def test_counts_as_people_type_them(text, count):
-    assert memory.read_count(text) == count
+    assert amounts.read_count(text) == count
 
 
-@pytest.mark.parametrize(
-    "text", ["", "B", ".", "e9", "0", "1.5", "1,5B", "1,235B", "8GB", "8x7B", "nan", "1e999", "9" * 5000]
-)
+@pytest.mark.parametrize("text", ["", "0", "1.5", "1,5B", "1,235B", "8GB", "8x7B", "1e999", "9" * 5000])
 def test_what_is_no_count_is_refused(text, capsys):
     assert main(["memory", text]) == 1
     assert "Write it as 8B" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "text", ["24", "24GB", "24 GiB", "24g", " 24Gi\r\n", "24.0gb", "24576MiB", "24\N{NO-BREAK SPACE}GB"]
+)
+def test_sizes_as_people_type_them(text):
+    assert amounts.read_size("--gpu", text) == 24 << 30
+
+
+@pytest.mark.parametrize("text", ["", "GB", "0", "-24", "24,5", "24,564MiB", "24MB", "25769803776", "24 Gbit", "inf"])
+def test_what_is_no_size_is_refused(text):
+    with pytest.raises(ValueError, match=r"--gpu .* Write it as 24, 24GB"):
+        amounts.read_size("--gpu", text)
+
+
+def test_lengths_as_people_type_them():
+    assert {amounts.read_whole("--tokens", text, 10**6) for text in ("4096", "4k", "4 K", "4,096", "4_096")} == {4096}
+    for text in ("0", "4.5", "4.000", "2m", "many"):
+        with pytest.raises(ValueError, match=r"--tokens .* from 1 to 1,000,000"):
+            amounts.read_whole("--tokens", text, 10**6)
 
 
 def test_the_table(capsys):

@@ -155,3 +155,20 @@ def test_ademamix_keeps_its_third_beta(make_trainer):
     use_optimizer(trainer := make_trainer(adam_beta1=0.7), ops.AdEMAMix)
     trainer.create_optimizer()
     assert trainer.optimizer.defaults["betas"] == (0.7, 0.999, 0.9999)
+
+
+def test_errors_name_parameters_as_the_model_does(make_trainer):
+    use_optimizer(trainer := make_trainer())
+    optimizer, bias = trainer.create_optimizer(), trainer.model["head"].bias
+    bias.grad = torch.ones(2).to_sparse()
+    with pytest.raises(RuntimeError, match=r"the gradient of parameter 3 \(head\.bias\) is sparse"):
+        optimizer.step()
+    assert not any("param_names" in group for group in optimizer.state_dict()["param_groups"])
+
+
+def test_a_parameter_that_the_constructor_refuses_is_named_too(make_trainer):
+    trainer = make_trainer()
+    trainer.model["head"].weight.data = trainer.model["head"].weight.data.to(torch.float8_e5m2)
+    use_optimizer(trainer)
+    with pytest.raises(TypeError, match=r"parameter 1 \(head\.weight\) is torch\.float8"):
+        trainer.create_optimizer()

@@ -5,6 +5,7 @@ import types
 import pytest
 import torch
 from support import bus_stand_in
+from support.backends import needs_cuda
 from support.trainers import make_trainer
 
 from opforge import ops
@@ -51,7 +52,7 @@ def test_embeddings_keep_32_bit_state_as_the_trainer_asks(job, launched):
 
 
 @pytest.mark.parametrize("flags", [{}, {"optimizer": "lion"}, {"step_in_backward": True}], ids=str)
-@pytest.mark.filterwarnings("ignore:.*ignores these TrainingArguments")
+@pytest.mark.filterwarnings("ignore:.*ignores these TrainingArguments", "error:.*was used between")
 def test_resuming_gives_the_same_bits(job, launched, flags):
     launched(state_dtype="int8", min_8bit_size=1, **flags)
     saving = {"save_strategy": "steps", "save_steps": 2, "max_grad_norm": 0}
@@ -68,6 +69,18 @@ def test_the_model_is_offloaded_before_the_trainer_moves_it(job, launched, monke
     launched(gpu_blocks=0)
     actual = trained(job)
     assert pinned.holds(actual.model.transformer.h[0].mlp.c_fc.weight) and not bus.faults
+    torch.testing.assert_close(actual.model.state_dict(), expected.model.state_dict(), rtol=0, atol=1e-5)
+
+
+@needs_cuda
+def test_all_the_flags_on_a_gpu(job, launched, monkeypatch):
+    job.device = "cuda"
+    expected = trained(job)
+    monkeypatch.setattr(pinned, "SMALLEST_BYTES", 256)
+    launched(gpu_blocks=0, fuse_loss=True)
+    actual = trained(job)
+    assert pinned.holds(actual.model.transformer.h[0].mlp.c_fc.weight)
+    assert ours_within(actual.optimizer).backends == {"cuda"}
     torch.testing.assert_close(actual.model.state_dict(), expected.model.state_dict(), rtol=0, atol=1e-5)
 
 

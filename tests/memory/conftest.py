@@ -18,7 +18,7 @@ PLACES = [
 @pytest.fixture(autouse=True)
 def tiny_weights_travel(monkeypatch):
     monkeypatch.setattr(pinned, "SMALLEST_BYTES", 256)
-    monkeypatch.setattr(parking, "_PAGE_BYTES", 1024)
+    monkeypatch.setattr(parking, "PAGE_BYTES", 1024)
 
 
 @pytest.fixture

@@ -1,0 +1,52 @@
+"""Reads numbers of parameters, tokens and bytes as people type them."""
+
+import re
+from collections.abc import Mapping
+
+_AMOUNT = re.compile(r"((?:[1-9]\d{0,2}(?:[,_ ]\d{3})+|\d*)(?:\.\d*)?(?:e[+-]?\d{1,3})?)\s*([a-z]*)", re.ASCII)
+_COUNT_UNITS = {"": 1, "k": 1e3, "m": 1e6, "million": 1e6, "b": 1e9, "bn": 1e9, "g": 1e9, "billion": 1e9, "t": 1e12}
+_MOST_PARAMETERS = 1e15
+SIZE_UNITS = {
+    letter + ending: 2**power for letter, power in (("m", 20), ("g", 30), ("t", 40)) for ending in ("", "b", "i", "ib")
+}
+"""Memory is sold in powers of two, whichever way its unit is written."""
+_SMALLEST_SIZE, _LARGEST_SIZE = 1 << 28, 1 << 46
+
+
+def read_count(text: str) -> int:
+    count = _amount(text, _COUNT_UNITS)
+    if 1 <= count <= _MOST_PARAMETERS and abs(count - round(count)) <= 1e-9 * count:
+        return round(count)
+    raise ValueError(
+        f"{text!r} is not a whole number of parameters from 1 to {_MOST_PARAMETERS:g}. "
+        "Write it as 8B, 350m or 1.2e9, with a point for decimals."
+    )
+
+
+def read_size(flag: str, text: str) -> int:
+    size = _amount(text, SIZE_UNITS | {"": SIZE_UNITS["g"]})
+    if _SMALLEST_SIZE <= size <= _LARGEST_SIZE:
+        return round(size)
+    raise ValueError(
+        f"{flag} {text!r} is not a size from 256 MiB to 64 TiB. Write it as 24, 24GB or 24564MiB, with a point for "
+        "decimals. A number alone counts GiB."
+    )
+
+
+def read_whole(flag: str, text: str, most: int) -> int:
+    """A length of 4k is 4,096 tokens."""
+    number = _amount(text, {"": 1, "k": 1 << 10, "m": 1 << 20})
+    # In 4.000 the point may well stand between thousands.
+    if 1 <= number <= most and number == round(number) and not re.fullmatch(r"\d+\.\d{3}", text.strip()):
+        return round(number)
+    raise ValueError(f"{flag} {text!r} is not a whole number from 1 to {most:,}. Write it in digits, such as 16.")
+
+
+def _amount(text: str, units: Mapping[str, float]) -> float:
+    """It is 0 if the text is no number with one of the units."""
+    found = _AMOUNT.fullmatch(" ".join(text.lower().split()))
+    digits = re.sub("[,_ ]", "", found[1]) if found else ""
+    if not (found and re.match(r"\.?\d", digits) and found[2] in units):
+        return 0
+    # In 1,235B the comma may well be a decimal one.
+    return 0 if found[2] and "," in found[1] else float(digits) * units[found[2]]
