@@ -23,7 +23,7 @@ from measuring import save
 from recipes import RECIPES, Recipe, argument_parser, chosen, require_native
 from torch import Tensor, nn
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import language_model
 
 REFERENCE = "torch fused, fp32"

@@ -48,7 +48,7 @@ def hardware(device: str) -> str:
     return f"{torch.cuda.get_device_name() if device == 'cuda' else cpu}, torch {torch.__version__}"
 
 
-def save(path: Path | None, device: str, rows: list[dict[str, Any]]) -> None:
+def save(path: Path | None, device: str, rows: list[dict[str, Any]], measured_on: str = "") -> None:
     if path is not None:
         lines = ",\n".join(f"  {json.dumps(row)}" for row in rows)
-        path.write_text(f'{{"hardware": {json.dumps(hardware(device))}, "rows": [\n{lines}\n]}}\n')
+        path.write_text(f'{{"hardware": {json.dumps(measured_on or hardware(device))}, "rows": [\n{lines}\n]}}\n')

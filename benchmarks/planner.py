@@ -57,7 +57,7 @@ def main() -> None:
             rows.append(row := compared(measured))
             gpu, host = row["planned_gib"] / row["peak_gib"] - 1, row["planned_host_gib"] / row["host_gib"] - 1
             print(f"{row['optimizer']:<36} {row['case']:<23} GPU {gpu:+6.1%}  host {host:+6.1%}  {row['seconds']} s")
-    save(arguments.json, "cpu", rows)
+    save(arguments.json, "cpu", rows, json.loads(MEASURED.read_text())["hardware"])
 
 
 if __name__ == "__main__":

@@ -112,6 +112,14 @@ def finetune_cells(row: dict[str, Any]) -> dict[str, str]:
     return {"model": model, "tokens a step": row["case"], "trained by": name} | dict(zip(headings, cells, strict=True))
 
 
+def planner_cells(row: dict[str, Any]) -> dict[str, str]:
+    name, _, model = row["optimizer"].rpartition(" ")
+    return {"model": model, "tokens a step": row["case"], "trained by": name} | {
+        "planned GPU peak, GiB": f"{row['planned_gib']:.1f} ({row['planned_gib'] / row['peak_gib'] - 1:+.1%})",
+        "planned host, GiB": f"{row['planned_host_gib']:.1f} ({row['planned_host_gib'] / row['host_gib'] - 1:+.1%})",
+    }
+
+
 def family_rows(rows: list[dict[str, Any]]) -> list[dict[str, str]]:
     """One line for each case, with its contenders side by side."""
     cases: dict[str, dict[str, Any]] = {}
@@ -195,6 +203,7 @@ CELLS = {
     "quality": quality_cells,
     "llama": llama_cells,
     "finetune": finetune_cells,
+    "planner": planner_cells,
 }
 """By the first word of a file's name in results/."""
 
@@ -269,6 +278,7 @@ def draw_recipes() -> None:
 def draw_finetune() -> None:
     results = read("finetune-h100")
     rows = [row for row in results["rows"] if "ms" in row and row["case"] in ("16,384", "65,536")]
+    rows = [row for row in rows if row["optimizer"].endswith((" 4.5B", " 8B", " 14B"))]
     rows.sort(key=lambda row: (float(row["optimizer"].split()[-1].rstrip("B")), -row["tokens"]))
     chart = Figure(figsize=(10, 1.3 + 0.32 * len(rows)), layout="constrained")
     names = ["{2}, {case} tokens: {0}".format(*row["optimizer"].rpartition(" "), **row) for row in rows]

@@ -162,4 +162,8 @@ def _with_lora(model: nn.Module, rank: int) -> Any:
 
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
         config = peft.LoraConfig(r=rank, target_modules="all-linear")
-        return peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+        adapted = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+    # PEFT gives an adapter its layer's dtype everywhere but on the meta device.
+    for param in filter(lambda each: each.requires_grad, adapted.parameters()):
+        param.data = param.data.bfloat16()
+    return adapted

@@ -1,7 +1,7 @@
 """Adds a recipe's weights, gradients and state to a rehearsed pass, and finds its peaks."""
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, islice
 from typing import NamedTuple
@@ -119,8 +119,10 @@ class _Run:
         moves = [name in self._travellers for name in self._arrivals]
         staying = list(accumulate((size * (not leaves) for size, leaves in zip(own, moves, strict=True)), initial=0))
         sent = list(accumulate((size * leaves for size, leaves in zip(own, moves, strict=True)), initial=0))
-        # A gradient is sent when the next one arrives, and keeps its memory until a block's worth has followed it.
-        settled = (sent[max(0, bisect_left(sent, before - self._lag + 1) - 1)] for before in (0, *sent[:-1]))
+        # A gradient is sent when the next travelling one arrives, and keeps its memory until a block's worth follows.
+        totals = sorted(set(sent))
+        begun = (totals[max(0, bisect_left(totals, now) - 1)] for now in sent)
+        settled = (totals[max(0, bisect_right(totals, each - self._lag) - 1)] for each in begun)
         leaving = [now - before for now, before in zip(sent, settled, strict=True)]
         return [(staying[-1] if self._accumulates else kept) + it for kept, it in zip(staying, leaving, strict=True)]
 

@@ -1,5 +1,6 @@
 """The ways to train that the planner weighs, and the program that each one stands for."""
 
+import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -48,7 +49,7 @@ def program(recipe: Recipe, model: Architecture, fuses_loss: bool) -> str:
     lines = []
     if model.source is not None:
         imports["transformers"] = model.loader
-        lines.append(f'model = {model.loader}.from_pretrained({model.source!r}, dtype="bfloat16").train()')
+        lines.append(f'model = {model.loader}.from_pretrained({_literal(model.source)}, dtype="bfloat16").train()')
     if recipe.checkpoints:
         lines.append('model.gradient_checkpointing_enable({"use_reentrant": False})')
     if model.lora is not None:
@@ -68,8 +69,13 @@ def program(recipe: Recipe, model: Architecture, fuses_loss: bool) -> str:
         lines.append(f"offload(model, gpu_blocks={offloading.gpu_blocks}{arguments})")
     rate = 1e-3 if recipe.optimizer == "Adafactor" else 1e-5 if model.lora is None else 1e-4
     options = {"lr": rate, "max_grad_norm": 1.0, **recipe.options}
-    keywords = ", ".join(f"{name}={value!r}" for name, value in options.items()).replace("'", '"')
+    keywords = ", ".join(f"{name}={_literal(value)}" for name, value in options.items())
     lines.append(f"optimizer = {recipe.optimizer}(model.parameters(), {keywords})")
     heading = ["# Run it with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, which the plan assumes."]
     heading += [f"from {module} import {names}" for module, names in sorted(imports.items())]
     return "\n".join([*heading, "", *lines])
+
+
+def _literal(value: object) -> str:
+    """JSON's strings are Python's too, and have the quotes that most code uses."""
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)

@@ -79,6 +79,7 @@ def test_lora_keeps_state_and_gradients_only_for_its_adapters():
     sizes = peaks.bytes_by_name(architecture("llama", lora=2), BY_NAME["default"])
     assert {name for name, each in sizes.items() if each.state} == {name for name in sizes if "lora_" in name}
     assert all(each.state == 2 * each.gradient for each in sizes.values())
+    assert {each.weights for name, each in sizes.items() if "q_proj.lora_" in name} == {2 * 16 * 2}
 
 
 @pytest.mark.thorough
