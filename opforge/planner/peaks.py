@@ -132,13 +132,15 @@ class _Run:
 
     def _held_by_buckets(self, arrivals: Sequence[Bytes]) -> Iterator[int]:
         limit = default_bucket_bytes(sum(each.gradient for each in arrivals), bool(self._travellers))
-        gradients, copies = [0], [0]
+        gradients, weights, state = [0], [0], [0]
         for name, own in zip(self._arrivals, arrivals, strict=True):
             gradients[-1] += own.gradient
-            copies[-1] += (own.weights + own.pinnable_state) * (name in self._travellers)
+            if name in self._travellers:
+                weights[-1] += own.weights
+                state[-1] += own.pinnable_state
             if gradients[-1] >= limit:
-                gradients.append(0)
-                copies.append(0)
+                for by_bucket in (gradients, weights, state):
+                    by_bucket.append(0)
             # Full buckets first wait for their copies, and those then take as long to return.
             waiting = BUCKETS_ON_THE_BUS if self._travellers else 1
-            yield sum(gradients[-1 - waiting :]) + sum(copies[-1 - 2 * waiting : -1])
+            yield sum(gradients[-1 - waiting :]) + sum(weights[-1 - 2 * waiting :]) + sum(state[-1 - 2 * waiting : -1])

@@ -52,7 +52,7 @@ def plan(capsys):
         (31, 64, [], "in backward"),
         (31, 64, ["--accumulate", 2], "offloaded model"),
         (16, 16, [], "offloaded model, Adafactor"),
-        (16, 64, ["--lora", 8, "--batch", 2], "offloaded model"),
+        (12, 64, ["--lora", 8, "--batch", 2], "offloaded model"),
         (2, 64, [], None),
     ],
 )
