@@ -2,13 +2,14 @@
 
     python benchmarks/family.py [--device cpu|cuda] [--only TEXT ...] [--without TEXT ...] [--together N] [--json FILE]
 
+With `--followed` it times the optimizers that follow another package, beside that package.
 Each contender runs in a process of its own, with empty caches. A first step includes making the optimizer and
 compiling, but no imports. A floor is the time to read the gradients, and to read and write the weights and the state.
 """
 
 import gc
-import importlib
 import os
+import pkgutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -26,9 +27,14 @@ from recipes import argument_parser, chosen, require_native
 from torch import Tensor
 from workloads import WORKLOADS
 
-from opforge import ops
+from opforge import catalog, ops
 
 CHECKED_TENSORS, CHECKED_STEPS = 9, 2
+PACKAGES = {entry.name: entry.replaces for entry in catalog.ENTRIES if entry.replaces}
+PACKAGES["AdamWScheduleFree"] = "schedulefree:AdamWScheduleFree"
+TWO_PASS_BYTES = {"Prodigy": 48, "StableAdamW": 36}
+"""These need a sum before they update. The figures are the fewest bytes that two passes move for an element."""
+WITHOUT_FLOOR = ("Muon", "NorMuon", "Adafactor", "TransformersAdafactor", "CAME", "ProdigyPlusScheduleFree")
 
 
 @dataclass(frozen=True)
@@ -37,19 +43,23 @@ class Case:
     workload: str
     options: dict[str, Any] = field(default_factory=dict)
     compiles: bool = True
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Keywords that are no part of the name."""
 
     @property
     def name(self) -> str:
         return " ".join([self.optimizer, *(f"+ {option}" for option in self.options), self.workload])
 
     def make(self, library: Any, params: list[Tensor], **options: Any) -> Any:
-        optimizer = getattr(library, self.optimizer)(params, **self.options | options)
+        """`library` is None for the package that this optimizer follows."""
+        cls = getattr(library, self.optimizer) if library else pkgutil.resolve_name(PACKAGES[self.optimizer])
+        optimizer = cls(params, **self.settings | self.options | options)
         getattr(optimizer, "train", int)()
         return optimizer
 
     def tensors(self, device: str) -> list[Tensor]:
         shapes = WORKLOADS[self.workload]
-        if self.optimizer == "Muon":  # the hidden matrices: embeddings come first
+        if self.optimizer.endswith("Muon"):  # the hidden matrices: embeddings come first
             shapes = [shape for shape in shapes[EMBEDDINGS.get(self.workload, 0) :] if len(shape) == 2]
         torch.manual_seed(0)
         params = [torch.randn(shape, device=device).mul_(0.02) for shape in shapes]
@@ -72,18 +82,38 @@ def cases(device: str) -> dict[str, Case]:
     return {case.name: case for case in listed}
 
 
+def followed_cases(device: str) -> dict[str, Case]:
+    large = "llama-1b" if device == "cuda" else "gpt2-124m"
+    settings: dict[str, dict[str, Any]] = {
+        # From the default d0, the checked steps would move the weights by little more than their rounding.
+        "Prodigy": {"d0": 1e-3},
+        "ProdigyPlusScheduleFree": {"d0": 1e-3},
+        "CAME": {"lr": 1e-3},
+        "TransformersAdafactor": {"lr": 1e-3, "scale_parameter": False, "relative_step": False},
+        "StableAdamW": {"lr": 1e-3},
+        "RAdamScheduleFree": {"silent_sgd_phase": False},
+    }
+    names = ("Prodigy", "CAME", "TransformersAdafactor", "ProdigyPlusScheduleFree", "Muon", "NorMuon")
+    pairs = [(name, workload) for name in names for workload in ("lora-448", large)]
+    pairs += [(name, large) for name in ("Adan", "ADOPT", "StableAdamW", "RAdamScheduleFree")]
+    listed = [Case(name, workload, {}, False, settings.get(name, {})) for name, workload in pairs]
+    listed.append(Case("Prodigy", large, {"state_dtype": "int8"}, False, settings["Prodigy"]))
+    return {case.name: case for case in listed}
+
+
 def peers_step(case: Case, params: list[Tensor]) -> Callable[[], object] | None:
-    """torch's quickest step that needs no compiler, or the schedulefree package's."""
+    """torch's quickest step that needs no compiler, or that of the package which ours follows."""
+    if "state_dtype" in case.options:
+        return None
     if "ema_decay" in case.options:
         optimizer, averages = torch.optim.AdamW(params, fused=True), [param.detach().clone() for param in params]
         average = torch.optim.swa_utils.get_ema_multi_avg_fn(case.options["ema_decay"])
         return lambda: (optimizer.step(), average(averages, params, None))
-    library = importlib.import_module("schedulefree") if "ScheduleFree" in case.optimizer else torch.optim
-    if not hasattr(library, case.optimizer):
+    if case.optimizer not in PACKAGES and not hasattr(torch.optim, case.optimizer):
         return None
-    step: Callable[[], object] = case.make(
-        library, params, **{} if case.optimizer == "Muon" else {"foreach": True}
-    ).step
+    library = None if case.optimizer in PACKAGES else torch.optim
+    has_foreach = case.optimizer in ("ADOPT", "Adan") if library is None else case.optimizer != "Muon"
+    step: Callable[[], object] = case.make(library, params, **{"foreach": True} if has_foreach else {}).step
     return step
 
 
@@ -114,11 +144,20 @@ def ours(case: Case, device: str, bytes_per_ms: float | None) -> Row:
     params = case.tensors(device)
     starts = [param.detach().clone() for param in params[-CHECKED_TENSORS:]]
     step, row = first_step(lambda: case.make(ops, params).step, device)
-    row["from_peer"] = distance_from_peer(case, step, params[-CHECKED_TENSORS:], starts)
-    assert row["from_peer"] < (0.05 if case.optimizer == "Muon" else 1e-3), row  # torch's Muon multiplies in bf16
+    checked, checked_step = params[-CHECKED_TENSORS:], step
+    if "Prodigy" in case.optimizer:  # Its d comes from all tensors, so a few can be compared only by themselves.
+        checked = [start.clone() for start in starts]
+        for twin in checked:
+            twin.grad = torch.randn_like(twin)
+        (checked_step := case.make(ops, checked).step)()
+    row["from_peer"] = distance_from_peer(case, checked_step, checked, starts)
+    # Muon multiplies in 16 bits, and 8-bit codes may round apart.
+    assert row["from_peer"] < (0.05 if "Muon" in case.optimizer or "state_dtype" in case.options else 1e-3), row
     require_native(step.__self__, device)
-    moved = 2 * bytes_in([params, list(step.__self__.state.values())]) + bytes_in([param.grad for param in params])
-    if case.optimizer in ("Muon", "Adafactor"):  # they cannot do with one pass
+    count, state = sum(param.numel() for param in params), bytes_in(list(step.__self__.state.values()))
+    row["state_bytes"] = round(state / count, 3)
+    moved = count * TWO_PASS_BYTES.get(case.optimizer, 0) or 2 * state + 3 * bytes_in(params)
+    if case.optimizer in WITHOUT_FLOOR or "state_dtype" in case.options:
         return row | median_ms({"ms": step}, device)
     steps = {"ms": step} | ({} if bytes_per_ms else {"floor": floor.cpu_loop(moved)})
     return row | median_ms(steps, device) | ({"floor": round(moved / bytes_per_ms, 4)} if bytes_per_ms else {})
@@ -160,10 +199,12 @@ def compiled_job(case: Case, device: str, cache: str) -> Iterator[Row]:
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--together", type=int, default=1, help="how many steps torch compiles at once, or 0 for none")
+    parser.add_argument("--followed", action="store_true", help="time the optimizers that follow another package")
     arguments = parser.parse_args()
     arguments.only = arguments.only or [""]
     device, limit, together = arguments.device, arguments.limit, arguments.together
-    listed = [cases(device)[name] for name in chosen(cases(device), arguments)]
+    known = (followed_cases if arguments.followed else cases)(device)
+    listed = [known[name] for name in chosen(known, arguments)]
     print(hardware(device), flush=True)
     measures = {"opforge": partial(ours, bytes_per_ms=floor.gpu_bytes_per_ms() if device == "cuda" else None)}
     torch.cuda.empty_cache()

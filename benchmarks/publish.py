@@ -131,18 +131,20 @@ def family_rows(rows: list[dict[str, Any]]) -> list[dict[str, str]]:
 
     # An optimizer's later cases find its kernels built.
     cold = {case.split()[0]: case for case in reversed(cases)}.values()
-    return [
+    lines = [
         {
             "case": case,
             "opforge, ms": figure((ours := by["opforge"])["ms"]),
             "over the floor": f"{ours['ms'] / ours['floor']:.2f}x" if "floor" in ours else "",
             "peer, ms": cell(by.get("peer", {}), "ms", ours),
             "compiled, ms": cell(by.get("compiled", {}), "ms", ours),
+            "bytes of state": f"{ours['state_bytes']:.2f}" if "state_bytes" in ours else "",
             "first step, s": figure(ours["first_step_s"]) if case in cold else "",
             "compiled, s": cell(by.get("compiled", {}), "first_step_s", ours) if case in cold else "",
         }
         for case, by in cases.items()
     ]
+    return [{key: text for key, text in line.items() if any(each[key] for each in lines)} for line in lines]
 
 
 def gain_shares(row: dict[str, Any], reference: dict[str, Any]) -> list[float]:

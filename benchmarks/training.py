@@ -2,13 +2,15 @@
 
 A step is forward, backward, clipping at norm 1, AdamW and zero_grad. Weights and tokens are random, which
 changes no timing. Both optimizers are built afresh for each round and take turns on one model.
+With `--optimizer Prodigy` it times a LoRA fine-tune of GPT-2 774M beside prodigyopt.
 
-    pip install transformers peft
-    python benchmarks/training.py [--json FILE]
+    pip install transformers peft prodigyopt
+    python benchmarks/training.py [--optimizer AdamW|Prodigy] [--json FILE]
 """
 
 import argparse
 import gc
+import importlib
 import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,10 +20,29 @@ from measuring import hardware, mean_ms, save
 from peft import LoraConfig, get_peft_model
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from opforge.ops import AdamW
+from opforge import ops
 
-HYPERPARAMETERS: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.95), "weight_decay": 0.1}
 WARM_UP_STEPS = 2
+
+
+class Pairing(NamedTuple):
+    """One of our optimizers, and the peer's class of the same name."""
+
+    name: str
+    hyperparameters: dict[str, Any]
+    peer: str
+    peers_module: str
+    peers_options: dict[str, Any]
+
+
+PAIRINGS = {
+    each.name: each
+    for each in (
+        Pairing("AdamW", {"lr": 1e-4, "betas": (0.9, 0.95)}, "torch fused", "torch.optim", {"fused": True}),
+        # From the default d0, so few steps would not lower the loss by more than its rounding.
+        Pairing("Prodigy", {"d0": 1e-4}, "prodigyopt", "prodigyopt", {}),
+    )
+}
 
 
 class Workload(NamedTuple):
@@ -38,18 +59,23 @@ class Size(NamedTuple):
     workloads: list[Workload]
 
 
+_TINY = Size(
+    {"n_layer": 2, "n_head": 2, "n_embd": 32, "vocab_size": 256, "bos_token_id": 0, "eos_token_id": 0},
+    [Workload("tiny GPT-2", 2, 16, bf16_masters=True), Workload("tiny GPT-2, LoRA", 2, 16, lora=True)],
+)
 SIZES = {
-    "full": Size(
+    ("AdamW", "tiny"): _TINY,
+    ("Prodigy", "tiny"): _TINY._replace(workloads=_TINY.workloads[1:]),
+    ("Prodigy", "full"): Size(
+        {"n_layer": 36, "n_head": 20, "n_embd": 1280}, [Workload("GPT-2 774M, LoRA", 4, 1024, lora=True)]
+    ),
+    ("AdamW", "full"): Size(
         {},
         [
             Workload("GPT-2 124M", 16, 1024, bf16_masters=True),
             Workload("GPT-2 124M", 4, 1024, bf16_masters=True),
             Workload("GPT-2 124M, LoRA", 4, 1024, lora=True),
         ],
-    ),
-    "tiny": Size(
-        {"n_layer": 2, "n_head": 2, "n_embd": 32, "vocab_size": 256, "bos_token_id": 0, "eos_token_id": 0},
-        [Workload("tiny GPT-2", 2, 16, bf16_masters=True), Workload("tiny GPT-2, LoRA", 2, 16, lora=True)],
     ),
 }
 
@@ -66,14 +92,16 @@ def build_model(size: Size, workload: Workload, device: torch.device) -> torch.n
     return model.to(device).train()
 
 
-def run_round(contender: str, model: Any, weights: dict[str, Any], tokens: torch.Tensor, steps: int) -> dict[str, Any]:
+def run_round(
+    pairing: Pairing, contender: str, model: Any, weights: dict[str, Any], tokens: torch.Tensor, steps: int
+) -> dict[str, Any]:
     device, masters = tokens.device, contender == "opforge, bf16 + masters"
-    model.to(torch.bfloat16 if masters else torch.float32).load_state_dict(weights)
+    model.to(torch.bfloat16 if masters else torch.float32).load_state_dict(weights, strict=False)
     params = [param for param in model.parameters() if param.requires_grad]
-    if contender == "torch fused":
-        optimizer: Any = torch.optim.AdamW(params, **HYPERPARAMETERS, fused=True)
-    else:
-        optimizer = AdamW(params, **HYPERPARAMETERS, max_grad_norm=1.0, master_weights=masters)
+    is_ours = contender != pairing.peer
+    library = ops if is_ours else importlib.import_module(pairing.peers_module)
+    options = {"max_grad_norm": 1.0, "master_weights": masters} if is_ours else pairing.peers_options
+    optimizer = getattr(library, pairing.name)(params, weight_decay=0.1, **pairing.hyperparameters, **options)
     losses = []
 
     def backward() -> None:
@@ -83,7 +111,7 @@ def run_round(contender: str, model: Any, weights: dict[str, Any], tokens: torch
         losses.append(loss.detach())
 
     def update() -> None:
-        if contender == "torch fused":
+        if not is_ours:
             torch.nn.utils.clip_grad_norm_(params, 1.0)
         optimizer.step()
 
@@ -101,22 +129,24 @@ def run_round(contender: str, model: Any, weights: dict[str, Any], tokens: torch
     backward()
     result["update_ms"] = mean_ms(update, steps, device.type)
     optimizer.zero_grad()
-    if contender != "torch fused" and (optimizer.backends != {device.type} or optimizer.skipped_steps):
+    if is_ours and (optimizer.backends != {device.type} or optimizer.skipped_steps):
         raise SystemExit(f"opforge ran on {optimizer.backends} and skipped {optimizer.skipped_steps} steps")
     if not result["loss"] < losses[0].item():
         raise SystemExit(f"{contender} did not lower the loss: {losses[0].item()} became {result['loss']}")
     return result
 
 
-def measure(size: Size, workload: Workload, device: torch.device, rounds: int, steps: int) -> list[dict[str, Any]]:
+def measure(
+    pairing: Pairing, size: Size, workload: Workload, device: torch.device, rounds: int, steps: int
+) -> list[dict[str, Any]]:
     model = build_model(size, workload, device)
-    weights = {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}
+    weights = {name: it.detach().to("cpu", copy=True) for name, it in model.named_parameters() if it.requires_grad}
     tokens = torch.randint(model.config.vocab_size, (workload.batch, workload.length), device=device)
-    contenders = ["torch fused", "opforge", *["opforge, bf16 + masters"] * workload.bf16_masters]
+    contenders = [pairing.peer, "opforge", *["opforge, bf16 + masters"] * workload.bf16_masters]
     samples: dict[str, list[dict[str, Any]]] = {contender: [] for contender in contenders}
     for turn in range(rounds):
         for contender in reversed(contenders) if turn % 2 else contenders:
-            samples[contender].append(run_round(contender, model, weights, tokens, steps))
+            samples[contender].append(run_round(pairing, contender, model, weights, tokens, steps))
     return [
         {
             "workload": f"{workload.name}, {workload.batch} x {workload.length}",
@@ -143,7 +173,8 @@ def print_rows(rows: list[dict[str, Any]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--size", choices=SIZES, help="full on a GPU and tiny on a CPU, unless given")
+    parser.add_argument("--optimizer", choices=PAIRINGS, default="AdamW")
+    parser.add_argument("--size", choices=["full", "tiny"], help="full on a GPU and tiny on a CPU, unless given")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=8, help="timed in each round")
     parser.add_argument("--json", type=Path, metavar="FILE", help="saves the results, with the hardware")
@@ -151,13 +182,13 @@ def main() -> None:
     if min(options.rounds, options.steps) < 1:
         parser.error("--rounds and --steps must be at least 1")
     device = torch.device(options.device)
-    size = SIZES[options.size or ("full" if device.type == "cuda" else "tiny")]
+    size = SIZES[options.optimizer, options.size or ("full" if device.type == "cuda" else "tiny")]
 
     print(hardware(device.type))
-    print(f"Medians of {options.rounds} rounds of {options.steps} steps. 'update' is clipping and AdamW alone.")
+    print(f"Medians of {options.rounds} rounds of {options.steps} steps. 'update' is clipping and the step alone.")
     results = []
     for workload in size.workloads:
-        rows = measure(size, workload, device, options.rounds, options.steps)
+        rows = measure(PAIRINGS[options.optimizer], size, workload, device, options.rounds, options.steps)
         print_rows(rows)
         results += rows
         save(options.json, device.type, results)

@@ -68,6 +68,8 @@ class System:
 
     def become(self, command: list[str], environment: dict[str, str]) -> int:
         """Turns this process into the command, so that signals and the exit status are the command's own."""
+        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(ignored_by_python, signal.SIG_DFL)
         os.execve(command[0], command, environment)
 
     def c_library(self) -> ctypes.CDLL:

@@ -10,20 +10,31 @@ from .adafactor import Adafactor
 from .adagrad import Adagrad, DeepSpeedCPUAdagrad, FusedAdagrad, RowWiseAdagrad
 from .adam import Adam, AdamW, AdamW8bit, AdamWMode, CPUAdam, DeepSpeedCPUAdam, FusedAdam
 from .adam_kin import Adamax, AdEMAMix, NAdam, RAdam
+from .adam_variants import ADOPT, Adan, StableAdamW
 from .adaptive import Adadelta, RMSprop, Rprop
+from .factored import CAME, TransformersAdafactor
 from .lamb import FusedLamb
 from .lars import FusedLARS
 from .lion import DeepSpeedCPULion, FusedLion
-from .muon import Muon
+from .muon import Muon, NorMuon
 from .nn.cross_entropy import linear_cross_entropy
 from .optimizer import FusedOptimizer
 from .options.muon_groups import muon_groups
-from .schedule_free import AdamWScheduleFree
+from .prodigy import Prodigy, ProdigyPlusScheduleFree
+from .schedule_free import AdamWScheduleFree, RAdamScheduleFree
 from .sgd import ASGD, SGD, FusedSGD
 from .sparse_adam import RowWiseSparseAdam, SparseAdam
 
+LAMB = FusedLamb
+LARS = FusedLARS
+Lion = FusedLion
+
 __all__ = [
+    "ADOPT",
     "ASGD",
+    "CAME",
+    "LAMB",
+    "LARS",
     "SGD",
     "AdEMAMix",
     "Adadelta",
@@ -35,6 +46,7 @@ __all__ = [
     "AdamWMode",
     "AdamWScheduleFree",
     "Adamax",
+    "Adan",
     "CPUAdam",
     "DeepSpeedCPUAdagrad",
     "DeepSpeedCPUAdam",
@@ -46,15 +58,22 @@ __all__ = [
     "FusedLion",
     "FusedOptimizer",
     "FusedSGD",
+    "Lion",
     "Muon",
     "NAdam",
+    "NorMuon",
     "Optimizer",
+    "Prodigy",
+    "ProdigyPlusScheduleFree",
     "RAdam",
+    "RAdamScheduleFree",
     "RMSprop",
     "RowWiseAdagrad",
     "RowWiseSparseAdam",
     "Rprop",
     "SparseAdam",
+    "StableAdamW",
+    "TransformersAdafactor",
     "caffe2",
     "linear_cross_entropy",
     "lr_scheduler",

@@ -16,7 +16,7 @@ from .state.master_keeper import MASTER_KEYS
 
 
 class _AdagradFamily(SparseFamily):
-    def first_value(self, name: str, group: Group) -> float | None:
+    def first_value(self, name: str, group: Group, weights: object) -> float | None:
         return float(group.get("initial_accumulator_value", 0)) if name == "sum" else None
 
     def translate_loaded(self, live: Group, saved: Group, entries: list[StateEntry]) -> None:

@@ -11,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from .. import torch_private
 from ..op_builder.optimizers.builder import OptimizerBuilder
+from ..op_builder.optimizers.builtin import CATALOGUED
 from ..rules import TracedRule
 from .backward.stepper import BackwardStepper
 from .checkpoint import export, loading, saving
@@ -66,6 +67,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise TypeError(f"{cls.__name__}.RULE is a plain function. Put @rule(...) of opforge.rules above it.")
         if isinstance(rule, TracedRule):
             cls.RULE = rule
+            if rule in CATALOGUED and "BUILDER" not in vars(cls):
+                cls.BUILDER = CATALOGUED[rule]
             if cls.__init__ is FusedOptimizer.__init__ or hasattr(cls.__init__, "__signature__"):
                 cls.__init__ = keywords.constructor(rule, FusedOptimizer.__init__)  # type: ignore[method-assign]
 

@@ -56,7 +56,7 @@ static inline Number value_to_store(Number value, typename F::Weights::Raw store
 
 // The pass that clipping adds. It runs before the rule is prepared, and needs only `grad_factor`.
 template <class F> struct GradientNorm {
-    enum { READS = GRAD, WRITES = 0, ROW_MEANS = 0, TERMS = 1, NORMS = 1, COLUMN_TERMS = 0, FIRST_COLUMN_SUM = 0 };
+    enum { READS = GRAD, WRITES = 0, ROW_MEANS = 0, TERMS = 1, NORMS = 1, MAXIMA = 0, COLUMN_TERMS = 0, FIRST_COLUMN_SUM = 0 };
 
     template <class Number> static Values<Number> run(Rule<F>, Values<Number> v, bool) {
         v.terms[0] = v.grad;

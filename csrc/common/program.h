@@ -28,12 +28,14 @@ struct TensorInputs {
     Wide size, height, width;  // These describe the whole tensor and its matrices, however it is sharded.
     Wide sums[at_least_1(MEASURE_COUNT)][SUM_WIDTH];
     Wide state[at_least_1(SLOT_COUNT)];  // These are the slots that hold one value for the tensor.
+    Wide commons[at_least_1(COMMON_COUNT)];  // These are the slots that hold one value for the optimizer.
     u32 step, pass;
 };
 
 template <class Rule> struct TensorResults {
     Rule rule;
     Wide state[at_least_1(SLOT_COUNT)];
+    Wide commons[at_least_1(COMMON_COUNT)];
     Wide ratio;
 };
 
@@ -49,6 +51,15 @@ template <class Number> struct Values {
 template <class Number, class Scalar> static inline Number splat(Scalar value) { return value - Number(); }
 
 template <class Number> static inline Number absolute(Number x) { return x > Number() ? x : Number() - x; }
+
+// A pass sums each of its terms, but for those among its MAXIMA, of which it keeps the largest.
+template <class Scalar> static inline Scalar before_any_term(bool is_maximum) {
+    return is_maximum ? Scalar(-infinite_float()) : Scalar(0);
+}
+
+template <class Number> static inline Number with_term(Number so_far, Number term, bool is_maximum) {
+    return is_maximum ? maximum(so_far, term) : so_far + term;
+}
 
 template <class Number> static inline Number minimum(Number a, Number b) {
     Number smaller = a < b ? a : b;

@@ -77,6 +77,7 @@ struct Job {
     char* prepared;    // Each tensor has a Prepared here.
     double* partials;  // Each chunk has SUM_WIDTH partial sums.
     double* sums;      // Each tensor has SUM_WIDTH sums for the gradients' norm, and then for each measure.
+                       // After all those, each has its own copy of the optimizer's slots.
     double* ratios;
     i64 tensor_count, chunk_count;
     const Control* control;  // This is null in a step that is neither clipped nor scaled.
@@ -94,6 +95,8 @@ template <class F> static inline Prepared<F>& prepared_of(const Job& job, i64 te
 static inline double* sums_of(const Job& job, i64 pass, i64 tensor) {
     return job.sums + ((pass + 1) * job.tensor_count + tensor) * SUM_WIDTH;
 }
+
+static inline double* commons_of(const Job& job, i64 tensor) { return sums_of(job, MEASURE_COUNT, 0) + tensor * COMMON_COUNT; }
 
 static inline double grad_factor_of(const Job& job, i64 tensor) {
     return job.groups[job.tensors[tensor].group].grad_multiplier * (job.control ? job.control->grad_factor : 1.0);
@@ -141,9 +144,10 @@ template <class F> static inline void prepare_tensor(const Job& job, i64 index) 
         for (int term = 0; term < SUM_WIDTH; ++term) in.sums[pass][term] = sums_of(job, pass, index)[term];
     }
     OPFORGE_TENSOR_SLOTS(in.state[SLOT] = *static_cast<const Scalar*>(t.state[SLOT]));
+    for (int at = 0; at < COMMON_COUNT; ++at) in.commons[at] = commons_of(job, index)[at];
     in.lr = learning_rate(job.rates[t.group]);
     in.size = t.whole_size, in.height = t.whole_height, in.width = t.whole_width;
-    if (t.step && job.pass == 0) *t.step = next_count(*t.step);
+    if (!CONTINUES_A_STEP && t.step && job.pass == 0) *t.step = next_count(*t.step);
     in.step = t.step ? step_from(*t.step) : u32(job.step);
     in.pass = u32(job.pass);
 
@@ -152,5 +156,6 @@ template <class F> static inline void prepare_tensor(const Job& job, i64 index) 
                 Scalar(in.numbers[at_least_1(NUMBER_COUNT) - 1])};
     if (job.pass < MEASURE_COUNT) return;
     OPFORGE_TENSOR_SLOTS(*static_cast<Scalar*>(t.state[SLOT]) = Scalar(out.state[SLOT]));
+    for (int at = 0; at < COMMON_COUNT; ++at) commons_of(job, index)[at] = out.commons[at];
     if (HAS_RATIO) job.ratios[t.ratio_index] = out.ratio;
 }

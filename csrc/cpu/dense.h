@@ -80,7 +80,7 @@ template <class F, class Pass> __attribute__((flatten)) static void update_dense
 }
 
 template <class F, class Pass> __attribute__((flatten)) static void measure_dense(const Job& job, i64 chunk) {
-    double* totals = cleared_partials(job, chunk);
+    double* totals = cleared_partials<Pass>(job, chunk);
     const DenseChunk<F, Pass> d(job, chunk);
     if (!d.c.active) return;
     add_terms<F, Pass>(totals, [&](auto again, auto use) {

@@ -41,9 +41,10 @@ static inline void each_tensor(const Job& job, Task task, ParallelRegion, int) {
 
 static void reduce_tensor(const Job& job, i64 tensor) {
     for (int term = 0; term < SUM_WIDTH; ++term) {
-        double sum = 0;
+        const bool is_maximum = has(maxima_in(int(job.pass)), 1 << term);
+        double sum = before_any_term<double>(is_maximum);
         for (i64 chunk = job.tensors[tensor].first_chunk; chunk < end_chunk_of(job, tensor); ++chunk) {
-            sum += job.partials[SUM_WIDTH * chunk + term];
+            sum = with_term(sum, job.partials[SUM_WIDTH * chunk + term], is_maximum);
         }
         sums_of(job, job.pass, tensor)[term] = sum;
     }

@@ -34,6 +34,7 @@ typedef u16 Halves __attribute__((vector_size(2 * LANES)));
 template <class To, class From> static inline To convert(From value) { return __builtin_convertvector(value, To); }
 static inline Bits to_bits(Floats value) { return (Bits)value; }
 static inline Floats from_bits(Bits bits) { return (Floats)bits; }
+static inline float infinite_float() { return __builtin_inff(); }
 static inline Bits shifted_left(Bits value, Bits shift) { return value << shift; }
 
 static inline Bits lane_numbers() {

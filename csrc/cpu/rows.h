@@ -61,7 +61,9 @@ template <class F> struct RowChunk {
             read<F, READS>(v, c, tensor, at, span);
             if constexpr (has(READS, GRAD)) v.grad = grad_at(column, span) * c.grad_factor;
             OPFORGE_COLUMN_SLOTS(if (has(READS, STATE << SLOT)) v.state[SLOT] = load<Sums>(tensor.state[SLOT], in_matrix, span));
-            for (int sum = 0; sum < COLUMN_SUM_COUNT && NeedsRule<Pass>::VALUE; ++sum) {
+            // A loop that is left rolled keeps all the values in memory, which makes CAME five times slower.
+            OPFORGE_UNROLL
+            for (int sum = 0; sum < (NeedsRule<Pass>::VALUE ? COLUMN_SUM_COUNT : 0); ++sum) {
                 v.column_sums[sum] = load<Sums>(rows.column_sums, column_sums_at(shape, row.matrix, sum) + column, span);
             }
             v = Pass::run(c.rule, v, AGAIN);
@@ -139,7 +141,7 @@ template <class F> __attribute__((flatten)) static void sum_tiles(const Job& job
 
 template <class F, class Pass> __attribute__((flatten)) static void measure_rows(const Job& job, i64 chunk) {
     typedef typename RowChunk<F>::Sums Sums;
-    double* totals = cleared_partials(job, chunk);
+    double* totals = cleared_partials<Pass>(job, chunk);
     const RowChunk<F> r(job, chunk);
     const Prepared<F> c = prepared_for<F, Pass>(job, r.owner);
     if (!c.active) return;
@@ -149,7 +151,8 @@ template <class F, class Pass> __attribute__((flatten)) static void measure_rows
             constexpr bool AGAIN = decltype(again)::VALUE;
             r.template each_vector_of<Pass, AGAIN>(c, row, of_row, [&](const auto& v, i64 column, auto span) {
                 use(v, span);
-                for (int term = 0; term < Pass::COLUMN_TERMS && !AGAIN; ++term) {
+                OPFORGE_UNROLL
+                for (int term = 0; term < (AGAIN ? 0 : Pass::COLUMN_TERMS); ++term) {
                     const i64 at = band_sums_at<Pass>(r.shape, position, term) + column;
                     const auto above = turn > 0 ? load<Sums>(r.rows.partials, at, span) : typename F::Number();
                     store<Sums>(r.rows.partials, at, above + v.column_terms[term], span);

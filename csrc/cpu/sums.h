@@ -4,10 +4,18 @@
 
 template <bool Value> struct Again { static constexpr bool VALUE = Value; };
 
-template <class Number> static inline double sum_lanes(Number value) {
-    double sum = 0;
-    for (int lane = 0; lane < LANES; ++lane) sum += value[lane];
+template <class Number> static inline double sum_lanes(Number value, bool is_maximum = false) {
+    double sum = before_any_term<double>(is_maximum);
+    for (int lane = 0; lane < LANES; ++lane) sum = with_term<double>(sum, value[lane], is_maximum);
     return sum;
+}
+
+// The first lane always holds an element, and repeating it changes no maximum.
+template <class Number> static inline Number padded_with_first(Number value, Whole) { return value; }
+
+template <class Number> static inline Number padded_with_first(Number value, Tail tail) {
+    for (int lane = tail.lanes; lane < LANES; ++lane) value[lane] = value[0];
+    return value;
 }
 
 static inline bool any_but_zero(Bits bits) {
@@ -21,10 +29,18 @@ template <class F, class Pass, class Walk> static inline void add_terms(double* 
     typedef typename F::Number Number;
     constexpr bool IN_FLOAT = sizeof(typename F::Scalar) == 4;
     Number sums[SUM_WIDTH] = {};
+    OPFORGE_UNROLL
+    for (int term = 0; term < Pass::TERMS; ++term) {
+        if (has(Pass::MAXIMA, 1 << term)) sums[term] = splat<Number>(before_any_term<typename F::Scalar>(true));
+    }
     Bits seen[SUM_WIDTH] = {};  // These bits tell zeros, which are common, from values whose squares vanished.
     walk(Again<false>(), [&](const Values<Number>& v, auto span) {
         OPFORGE_UNROLL
         for (int term = 0; term < Pass::TERMS; ++term) {
+            if (has(Pass::MAXIMA, 1 << term)) {
+                sums[term] = maximum(sums[term], padded_with_first(v.terms[term], span));
+                continue;
+            }
             const Number value = without_padding(v.terms[term], span);
             sums[term] += has(Pass::NORMS, 1 << term) ? value * value : value;
             if constexpr (IN_FLOAT) seen[term] |= to_bits(value);
@@ -34,7 +50,7 @@ template <class F, class Pass, class Walk> static inline void add_terms(double* 
     int unfit = 0;
     OPFORGE_UNROLL
     for (int term = 0; term < Pass::TERMS; ++term) {
-        results[term] = sum_lanes(sums[term]);
+        results[term] = sum_lanes(sums[term], has(Pass::MAXIMA, 1 << term));
         if (has(Pass::NORMS, 1 << term) && !fits_float(results[term]) && any_but_zero(seen[term])) {
             unfit |= 1 << term;
             results[term] = 0;
@@ -51,10 +67,14 @@ template <class F, class Pass, class Walk> static inline void add_terms(double* 
             }
         });
     }
-    for (int term = 0; term < Pass::TERMS; ++term) totals[term] += results[term];
+    for (int term = 0; term < Pass::TERMS; ++term) {
+        totals[term] = with_term(totals[term], results[term], has(Pass::MAXIMA, 1 << term));
+    }
 }
 
-static inline double* cleared_partials(const Job& job, i64 chunk) {
-    for (int term = 0; term < SUM_WIDTH; ++term) job.partials[SUM_WIDTH * chunk + term] = 0;
+template <class Pass> static inline double* cleared_partials(const Job& job, i64 chunk) {
+    for (int term = 0; term < SUM_WIDTH; ++term) {
+        job.partials[SUM_WIDTH * chunk + term] = before_any_term<double>(has(Pass::MAXIMA, 1 << term));
+    }
     return job.partials + SUM_WIDTH * chunk;
 }

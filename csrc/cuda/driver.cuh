@@ -10,17 +10,20 @@ static inline i64 thread_index() { return i64(blockIdx.x) * THREADS + threadIdx.
 static inline void reduce_tensor(const Job& job, i64 tensor) {
     const i64 end = end_chunk_of(job, tensor);
     const double2* partials = reinterpret_cast<const double2*>(job.partials);
-    double sums[SUM_WIDTH] = {};
+    const int maxima = maxima_in(int(job.pass));
+    double sums[SUM_WIDTH];
+    OPFORGE_UNROLL
+    for (int term = 0; term < SUM_WIDTH; ++term) sums[term] = before_any_term<double>(has(maxima, 1 << term));
     _Pragma("unroll 16") for (i64 chunk = job.tensors[tensor].first_chunk + threadIdx.x; chunk < end; chunk += THREADS) {
         OPFORGE_UNROLL
         for (int pair = 0; pair < SUM_WIDTH / 2; ++pair) {
             const double2 partial = partials[chunk * (SUM_WIDTH / 2) + pair];
-            sums[2 * pair] += partial.x;
-            sums[2 * pair + 1] += partial.y;
+            sums[2 * pair] = with_term(sums[2 * pair], partial.x, has(maxima, 1 << 2 * pair));
+            sums[2 * pair + 1] = with_term(sums[2 * pair + 1], partial.y, has(maxima, 2 << 2 * pair));
         }
     }
     int unused = 0;
-    const double total = sum_over_block<SUM_WIDTH>(sums, unused);
+    const double total = sum_over_block<SUM_WIDTH>(sums, unused, maxima);
     if (threadIdx.x < SUM_WIDTH) sums_of(job, job.pass, tensor)[threadIdx.x] = total;
 }
 

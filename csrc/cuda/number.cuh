@@ -19,6 +19,7 @@ typedef u8 Bytes;
 template <class To, class From> static inline To convert(From value) { return To(value); }
 static inline Bits to_bits(Floats value) { return __float_as_uint(value); }
 static inline Floats from_bits(Bits bits) { return __uint_as_float(bits); }
+static inline float infinite_float() { return from_bits(0x7f800000u); }
 static inline float square_root(float value) { return sqrtf(value); }
 static inline double square_root(double value) { return sqrt(value); }
 static inline Bits widen_bytes(Bytes raw) { return raw; }

@@ -49,7 +49,7 @@ template <class F, class Pass> static inline void update_dense(Job<F> job, threa
 
 template <class F, class Pass> static inline void measure_dense(Job<F> job, threadgroup float* scratch) {
     const Share share = share_of(job);
-    Terms own = {};
+    Terms own = no_terms(Pass::MAXIMA);
     if (share.begin < share.end) {
         const Prepared<F> c = prepared_for<Pass>(job);
         for (i64 at = share.begin; c.active && at < share.end; at += THREADS) {

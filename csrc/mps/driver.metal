@@ -25,10 +25,11 @@ kernel void count_steps(OPFORGE_EACH_COUNTER(OPFORGE_BIND_COUNTER) device const 
 // This kernel has one threadgroup for each tensor, whose partial sums lie between two neighbouring `bounds`.
 kernel void reduce(device const float* partials [[buffer(0)]], device float* sums [[buffer(1)]],
                    constant i64* bounds [[buffer(2)]], constant i64& norms [[buffer(3)]],
+                   constant i64& maxima [[buffer(4)]],
                    uint group [[threadgroup_position_in_grid]], uint lane [[thread_position_in_threadgroup]]) {
     threadgroup float scratch[opforge::THREADS];
-    opforge::reduce_tensor(partials, bounds[group], bounds[group + 1], int(norms), lane, scratch,
-                           sums + opforge::SUM_WIDTH * group);
+    opforge::reduce_tensor(partials, bounds[group], bounds[group + 1], opforge::Kinds{int(norms), int(maxima)},
+                           lane, scratch, sums + opforge::SUM_WIDTH * group);
 }
 
 #define OPFORGE_BIND_SLOT(F, slot, index) device F::Slot<slot>::Stored* state##slot [[buffer(index)]],

@@ -33,8 +33,8 @@ template <class F> struct Job {
     device const float* counter;
     device const float* rate;
     device const float* control;  // This holds a factor for the gradients, and a flag that skips the step.
-    device const float* sums;     // Each measure has SUM_WIDTH sums for each tensor.
-    device float* results;        // The pass writes its partial sums or its ratios here.
+    device const float* sums;     // Each measure has SUM_WIDTH sums for each tensor. The optimizer's slots follow.
+    device float* results;        // The pass writes its partial sums, its ratios or the optimizer's slots here.
     device const int* ids;        // The ids are sorted.
     device const i64* order;      // This gives the gradient's row for each sorted position.
     device float* row_partials;   // These are the sums of tiles or of bands.
@@ -70,6 +70,8 @@ template <class F> static inline TensorResults<Rule<F>> results_of(Job<F> job) {
         for (int term = 0; term < SUM_WIDTH; ++term) in.sums[pass][term] = job.sums[first + term];
     }
     OPFORGE_TENSOR_SLOTS(in.state[SLOT] = state_of<SLOT>(job)[0]);
+    const i64 commons = MEASURE_COUNT * job.plan->tensor_count * SUM_WIDTH + job.plan->index * COMMON_COUNT;
+    for (int at = 0; at < COMMON_COUNT; ++at) in.commons[at] = job.sums[commons + at];
     in.lr = job.plan->has_rate != 0 ? job.rate[0] : job.settings->lr;
     in.size = job.settings->whole_size, in.height = job.settings->whole_height, in.width = job.settings->whole_width;
     in.step = step_of(job);
@@ -94,6 +96,7 @@ template <class F> static inline void store_tensor_state(Job<F> job, threadgroup
     if (is_skipped(job)) return;
     const TensorResults<Rule<F>> out = results_of(job);
     OPFORGE_TENSOR_SLOTS(state_of<SLOT>(job)[0] = out.state[SLOT]);
+    for (int at = 0; at < COMMON_COUNT; ++at) job.results[job.plan->index * COMMON_COUNT + at] = out.commons[at];
 }
 
 template <class F> struct SlotSource {

@@ -20,6 +20,7 @@ typedef u8 Bytes;
 template <class To, class From> static inline To convert(From value) { return To(value); }
 static inline Bits to_bits(Floats value) { return as_type<Bits>(value); }
 static inline Floats from_bits(Bits bits) { return as_type<Floats>(bits); }
+static inline float infinite_float() { return from_bits(0x7f800000u); }
 static inline float square_root(float value) { return metal::precise::sqrt(value); }
 static inline float reciprocal(float value) { return 1.0f / value; }
 static inline Bits shifted_left(Bits value, Bits shift) { return value << shift; }

@@ -84,7 +84,8 @@ static inline Values<float> values_of(Job<F> job, Prepared<F> c, Team team, Row 
         }
         scratch[job.lane] = sum;
         metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
-        of_row.row_means[MEAN] = sum_of(scratch + (job.lane - team.member), team.size, 1, false) / float(team.shape.width);
+        of_row.row_means[MEAN] =
+            sum_of(scratch + (job.lane - team.member), team.size, 1, Kinds{}, 0) / float(team.shape.width);
         metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
     });
     // Every member has read the row's state before the first overwrites it.
@@ -95,7 +96,7 @@ static inline Values<float> values_of(Job<F> job, Prepared<F> c, Team team, Row 
 template <class F, class Pass> static inline void measure_rows(Job<F> job, threadgroup float* scratch) {
     const Team team = team_of(job);
     const Prepared<F> c = prepared_for<Pass>(job);
-    Terms own = {};
+    Terms own = no_terms(Pass::MAXIMA);
     for (i64 turn = 0; turn < rows_per_position<Pass>(team.shape); ++turn) {
         const Row row = row_of<Pass>(job, c, team, turn);
         const Values<float> of_row = values_of<Pass>(job, c, team, row, scratch);

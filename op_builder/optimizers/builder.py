@@ -16,6 +16,7 @@ from ..host.units import host_unit
 from ..toolchains.base import Toolchain, Unit
 from ..wheels import prebuilt_extension
 from . import codegen
+from .staged import stages_of
 from .variants import Precision, Variant, choose_variant
 
 PLAIN_PRECISIONS = (
@@ -89,7 +90,7 @@ class OptimizerBuilder(OpBuilder):
 
     def modes(self, prebuilt: bool) -> list[Mode]:
         """Lists the modes that `load()` builds, or that a prebuild holds. A step builds any other that it meets."""
-        return [Mode(self.RULE.program())]
+        return [Mode(program) for program in dict.fromkeys(self.RULE.programs())]
 
     def program(self, slots: int, row_state: bool = False) -> Program:
         """Returns the rule's program that keeps this many state tensors."""
@@ -103,7 +104,7 @@ class OptimizerBuilder(OpBuilder):
             name: tuple(map(float, value)) if isinstance(value, (tuple, list)) else float(value)
             for name, value in hyperparameters.items()
         }
-        return self._rule(row_state).bind(values | {"weight_decay": weight_decay}, slots)
+        return self._rule(row_state).bind(values | {"weight_decay": weight_decay}, slots)[-1]
 
     def programs(self, prebuilt: bool = False) -> list[Program]:
         """Lists the programs that `load()` builds, or that a prebuild holds."""
@@ -139,10 +140,12 @@ class OptimizerBuilder(OpBuilder):
     def _standing_kernels(self, prebuilt: bool) -> list[tuple[Program, Variant]]:
         """Lists each mode in each precision. A gradient that names rows cannot update 8-bit blocks."""
         return [
-            (program, choose_variant(program, precision, names_rows))
+            stage
             for program, names_rows in self.modes(prebuilt)
             for precision in self._precisions(prebuilt)
             if not (names_rows and precision.state == "int8")
+            for on_cpu in (True, False)
+            for stage in stages_of(program, choose_variant(program, precision, names_rows), on_cpu)
         ]
 
     def _precisions(self, prebuilt: bool) -> tuple[Precision, ...]:

@@ -1,13 +1,14 @@
 """The builders of our own optimizers."""
 
+import pkgutil
 from collections.abc import Iterable
 
+from ... import catalog
 from ...rules.builtin import adam, adam_kin, adaptive, averaging, layerwise, muon, simple
 from ...rules.program import Program
 from ..toolchains.base import Toolchain, Unit
 from .builder import FEWER_PREBUILT_PRECISIONS, Mode, OptimizerBuilder
-from .staged import staged
-from .variants import Variant, choose_variant
+from .variants import Variant
 
 _FUNCTIONS = "opforge.ops.compat"
 
@@ -163,11 +164,15 @@ class FusedScheduleFreeBuilder(_LessUsedBuilder):
 
 class FusedMuonBuilder(_LessUsedBuilder):
     NAME = "fused_muon"
-    RULE = muon.muon_momentum
+    RULE = muon.muon
 
     def modes(self, prebuilt: bool) -> list[Mode]:
-        """Lists none, because a Muon step is not one program: torch works between its two stages."""
-        return []
+        """Only a prebuild holds the kernels for stacks of matrices. Vectors get those of fused_adam."""
+        own = super().modes(prebuilt) if prebuilt else [Mode(self.RULE.program())]
+        return own + FusedAdamBuilder().modes(prebuilt=False)
+
+    def standing_variants(self, program: Program, prebuilt: bool = False) -> tuple[Variant, ...]:
+        return FusedAdamBuilder().standing_variants(program, prebuilt) or super().standing_variants(program, prebuilt)
 
     def unit(
         self, program: Program, variants: Iterable[Variant], toolchain: Toolchain, target: str | None = None
@@ -176,13 +181,13 @@ class FusedMuonBuilder(_LessUsedBuilder):
             return adamw.unit(program, variants, toolchain, target)
         return super().unit(program, variants, toolchain, target)
 
-    def _standing_kernels(self, prebuilt: bool) -> list[tuple[Program, Variant]]:
-        """Lists both stages for the CPU and for a GPU, and fused_adam's kernels for groups with `use_muon=False`."""
-        adamw = FusedAdamBuilder()
-        standing = [(each, variant) for each in adamw.programs() for variant in adamw.standing_variants(each, prebuilt)]
-        for stacked in (False, True) if prebuilt else (False,):
-            program = staged(self.RULE.program({"stacked": stacked}), muon.muon_update.program(), None, stacked)
-            for precision in self._precisions(prebuilt):
-                for on_cpu in (True, False):
-                    standing += program.stages(choose_variant(program, precision), on_cpu)
-        return standing
+
+def _builder_of(entry: catalog.Entry) -> type[OptimizerBuilder]:
+    rule = pkgutil.resolve_name(f"opforge.rules.builtin.{entry.rule}")
+    base = FusedMuonBuilder if rule.function.__module__ == muon.__name__ else _LessUsedBuilder
+    return type(f"Fused{entry.name}Builder", (base,), {"NAME": entry.op, "RULE": rule, "__module__": __name__})
+
+
+CATALOGUED = {builder.RULE: builder for builder in map(_builder_of, catalog.ENTRIES)}
+"""The builders of the catalog's optimizers, by their rules."""
+globals().update({builder.__name__: builder for builder in CATALOGUED.values()})

@@ -26,7 +26,7 @@ def kernels_of(program: Program, variant: Variant, backend: str) -> dict[str, tu
     kernels: dict[str, tuple[str, ...]] = {}
     if backend != "mps":
         kernels["prepare"] = ("prepare_tensor",)
-    elif program.slots_per("tensor"):
+    elif program.slots_per("tensor") or program.commons:
         kernels["tensor_state"] = ("store_tensor_state",)
     if variant.rows and not program.has_columns:
         kernels["tiles"] = ("sum_tiles",)
@@ -107,6 +107,8 @@ def _counts(program: Program) -> str:
         "SUM_WIDTH": program.sum_width,
         "ROW_MEAN_COUNT": program.row_mean_count,
         "COLUMN_SUM_COUNT": program.column_sum_count,
+        "COMMON_COUNT": len(program.commons),
+        "CONTINUES_A_STEP": int(program.continues_a_step),
         "HAS_COLUMNS": int(program.has_columns),
         "HAS_RATIO": int(program.has_ratio),
         # These masks hold the bits of READS and WRITES that stand for each kind of slot.
@@ -114,7 +116,9 @@ def _counts(program: Program) -> str:
         "COLUMN_STATE": sum(4 << slot for slot in program.slots_per("column")),
         "AVERAGE_STATE": sum(4 << at for at, slot in enumerate(program.slots) if slot.is_average),
     }
-    return "\n".join(f"enum {{ {name} = {count} }};" for name, count in counts.items())
+    maxima = "".join(f"pass == {at} ? {each.maxima} : " for at, each in enumerate(program.measures) if each.maxima)
+    lines = [f"enum {{ {name} = {count} }};" for name, count in counts.items()]
+    return "\n".join([*lines, f"constexpr int maxima_in(int pass) {{ return {maxima}0; }}"])
 
 
 def _corrections(program: TracedProgram) -> list[str]:

@@ -14,7 +14,7 @@ from ..ops.drivers.library import home_device
 
 # These parameters fill several chunks and a tail, less than one vector, and one element.
 _SHAPES = ((67, 259), (3, 5), (1,))
-_SETTINGS = {"lr": 0.1, "weight_decay": 0.1, "momentum": 0.9}
+_SETTINGS = {"lr": 0.1, "weight_decay": 0.1, "momentum": 0.9, "relative_step": False}
 
 
 def check(builder: type[OpBuilder]) -> str:
@@ -106,7 +106,8 @@ def _train(cls: Any, device: torch.device, dtype: torch.dtype, steps: int, is_sp
     groups = [{"params": params[:2], "ns_steps": 0}, {"params": params[2:], "use_muon": False}]
     accepted = inspect.signature(cls).parameters
     optimizer = cls(
-        groups if cls is Muon else params, **{name: value for name, value in _SETTINGS.items() if name in accepted}
+        groups if issubclass(cls, Muon) else params,
+        **{name: value for name, value in _SETTINGS.items() if name in accepted},
     )
     getattr(optimizer, "train", int)()  # A schedule-free optimizer steps only in this mode.
     for _ in range(steps):

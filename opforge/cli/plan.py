@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import math
 import sys
 import warnings
@@ -9,6 +10,7 @@ import warnings
 import torch
 import transformers
 
+from .. import torch_private
 from ..planner import models
 from ..planner.peaks import Peaks
 from ..planner.plan import CONTEXT_BYTES, SLACK, Job, Outcome, Planner
@@ -29,6 +31,7 @@ def run(options: argparse.Namespace, name_or_count: str | int) -> int:
     limits, lora = Peaks(card, host), given.pop("lora", None)
     # A model warns of much that matters only to a real run.
     transformers.logging.set_verbosity_error()
+    logging.getLogger(torch_private.FakeTensor.__module__).setLevel(logging.CRITICAL)
     with warnings.catch_warnings(action="ignore"):
         is_named = isinstance(name_or_count, str)
         model = models.named(str(name_or_count), lora) if is_named else models.like_llama(int(name_or_count), lora)

@@ -47,6 +47,8 @@ def _command_for(program: list[str]) -> list[str]:
     if program in ([], ["-m"]):
         raise ValueError("name the program to run: a script, a command, or -m and a module")
     name, *arguments = program
+    if os.path.isfile(name) and name.lower().endswith((".sh", ".bash")):
+        return [os.path.abspath(name), *arguments] if os.access(name, os.X_OK) else _command_for(["bash", *program])
     if name == "-m" or (os.path.isfile(name) and (name.lower().endswith(".py") or not shutil.which(name))):
         return [sys.executable, *program]
     # A virtual environment that is not activated has its commands beside its Python.

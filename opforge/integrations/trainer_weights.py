@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from ..accelerator.room import Need
-from ..ops import AdamWScheduleFree, FusedOptimizer
+from ..ops import FusedOptimizer
 from ..ops.optimizer import stepper_of
 from ..ops.options.owner import params_of
+from ..ops.schedule_free import ScheduleFree
 from ..ops.state.master_keeper import MASTER_KEYS
 from ..ops.tensors import sharding
 from ..rules.program import AVERAGE
@@ -47,7 +48,7 @@ def _with_average(trainer: Any, method: Callable[..., Any], /, *args: Any, **kwa
     with contextlib.ExitStack() as stack:
         # The caller may be inside averaged() already, as is evaluate() when it calls itself for each data set.
         if optimizer is not None and stepper_of(optimizer).store.lent_averages is None:
-            if isinstance(optimizer, AdamWScheduleFree) and _holds_training_point(optimizer):
+            if isinstance(optimizer, ScheduleFree) and _holds_training_point(optimizer):
                 stack.enter_context(_in_eval_mode(optimizer))
             if _moving_averages(optimizer):
                 stack.enter_context(optimizer.averaged())
@@ -55,7 +56,7 @@ def _with_average(trainer: Any, method: Callable[..., Any], /, *args: Any, **kwa
 
 
 @contextlib.contextmanager
-def _in_eval_mode(optimizer: AdamWScheduleFree) -> Iterator[None]:
+def _in_eval_mode(optimizer: ScheduleFree) -> Iterator[None]:
     """Enters eval mode, and afterwards restores the weights from copies.
 
     train() would undo eval() only within rounding, and a run would then depend on how often it is saved.
@@ -152,11 +153,11 @@ def _load_best_model(trainer: Any, load: Callable[..., Any], /, *args: Any, **kw
 
 
 def _holds_training_point(optimizer: FusedOptimizer | None) -> bool:
-    return isinstance(optimizer, AdamWScheduleFree) and any(group["train_mode"] for group in optimizer.param_groups)
+    return isinstance(optimizer, ScheduleFree) and any(group["train_mode"] for group in optimizer.param_groups)
 
 
 def _leave_train_mode(optimizer: FusedOptimizer | None) -> None:
-    if isinstance(optimizer, AdamWScheduleFree):
+    if isinstance(optimizer, ScheduleFree):
         optimizer.eval()
 
 

@@ -10,10 +10,22 @@ from typing import Any
 
 import torch
 
-from ..ops import AdamW, AdamWScheduleFree, FusedOptimizer, Muon, muon_groups
+from ..ops import (
+    ADOPT,
+    CAME,
+    AdamW,
+    Adan,
+    FusedOptimizer,
+    Muon,
+    ProdigyPlusScheduleFree,
+    StableAdamW,
+    TransformersAdafactor,
+    muon_groups,
+)
 from ..ops.backward.sources import awaits_sharding
 from ..ops.optimizer import stepper_of
 from ..ops.options.owner import params_of
+from ..ops.schedule_free import ScheduleFree
 from ..ops.tensors import labels
 from . import trainer_weights
 from .fused_loss import fuse_loss
@@ -31,14 +43,17 @@ __all__ = ["fuse_loss", "use_optimizer"]
 
 _TRAINING_ARGUMENTS = {"lr": "learning_rate", "weight_decay": "weight_decay", "max_grad_norm": "max_grad_norm"}
 _ADAM_ARGUMENTS = {"adam_beta1": "betas", "adam_beta2": "betas", "adam_epsilon": "eps"}
+_WITH_OWN_BETAS = (Adan, ADOPT, CAME, ProdigyPlusScheduleFree, StableAdamW)
+"""Adam's betas and eps would mean something else to these, or would spoil them."""
 _NAME_PATTERNS = "exclude_from_weight_decay"
 _GROUP_KEYWORDS = ("params", "model", "optimizer_dict")
 """Under these keywords, get_optimizer_cls_and_kwargs can give the Trainer other groups than the model's."""
 
 
-def use_optimizer(trainer: Any, optimizer_class: type[FusedOptimizer] = AdamW, **options: Any) -> None:
+def use_optimizer(trainer: Any, optimizer_class: type[FusedOptimizer] | None = None, **options: Any) -> None:
     """Makes the Trainer use `optimizer_class`. Call it between `Trainer(...)` and `trainer.train()`.
 
+    By default that is AdamW, or for `optim="adafactor"` TransformersAdafactor.
     The optimizer takes its learning rate, decay groups and clipping from the TrainingArguments, and also
     `adam_beta1`, `adam_beta2` and `adam_epsilon` if it has both betas and eps. `options` go to its constructor.
     Muon gets the groups of `muon_groups`, and those three arguments go to its AdamW groups.
@@ -46,6 +61,8 @@ def use_optimizer(trainer: Any, optimizer_class: type[FusedOptimizer] = AdamW, *
 
     With schedule-free or `ema_decay`, the Trainer evaluates, predicts with and saves the averaged weights.
     """
+    if optimizer_class is None:
+        optimizer_class = TransformersAdafactor if trainer.args.optim == "adafactor" else AdamW
     if not (isinstance(optimizer_class, type) and issubclass(optimizer_class, FusedOptimizer)):
         raise TypeError(f"optimizer_class must be a class of opforge.ops, such as AdamW, but got {optimizer_class!r}")
     if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
@@ -134,10 +151,12 @@ def _create_optimizer(
     settings = {"lr": arguments.learning_rate}
     keywords, is_muon = inspect.signature(optimizer_class).parameters, issubclass(optimizer_class, Muon)
     model = _model_to_train(trainer, *args, *kwargs.values())
-    if {"betas", "eps"} <= keywords.keys() or is_muon:
+    if ({"betas", "eps"} <= keywords.keys() and not issubclass(optimizer_class, _WITH_OWN_BETAS)) or is_muon:
         defaults = getattr(keywords.get("betas"), "default", ())
         further = defaults[2:] if isinstance(defaults, tuple) else ()  # AdEMAMix has a third beta.
         settings |= {"betas": (arguments.adam_beta1, arguments.adam_beta2, *further), "eps": arguments.adam_epsilon}
+    if issubclass(optimizer_class, TransformersAdafactor):
+        settings |= {"scale_parameter": False, "relative_step": False}  # The Trainer's own Adafactor has these.
     previous = trainer.optimizer
     if previous is None:
         _warn_of_dropped(arguments, optimizer_class, settings.keys() - options.keys())
@@ -201,7 +220,7 @@ def _chosen_by_subclass(
 
 def _create_scheduler(trainer: Any, create: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Schedule-free's average takes the place of a decay, so the Trainer's default schedule keeps only its warm-up."""
-    if not isinstance(ours_within(trainer.optimizer), AdamWScheduleFree) or trainer.args.lr_scheduler_type != "linear":
+    if not isinstance(ours_within(trainer.optimizer), ScheduleFree) or trainer.args.lr_scheduler_type != "linear":
         return create(*args, **kwargs)
     with argument_set(trainer, "lr_scheduler_type", "constant_with_warmup"):
         return create(*args, **kwargs)
@@ -233,7 +252,11 @@ def _warn_of_dropped(arguments: Any, optimizer_class: type[FusedOptimizer], take
     unused += ["optim_args", "optim_target_modules"]
     # The class holds the defaults of its fields.
     dropped = [name for name in unused if getattr(arguments, name, None) != getattr(type(arguments), name, None)]
-    if arguments.optim not in ("adamw_torch", "adamw_torch_fused"):
+    if arguments.optim not in (
+        "adamw_torch",
+        "adamw_torch_fused",
+        *["adafactor"] * issubclass(optimizer_class, TransformersAdafactor),
+    ):
         dropped.append("optim")
     if dropped:
         warnings.warn(

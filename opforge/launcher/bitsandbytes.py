@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from ..ops import FusedOptimizer
-from .names import BITSANDBYTES, REPLACED
+from ..ops import FusedOptimizer, RMSprop
+from .names import BITSANDBYTES, BITSANDBYTES_NAME
 
 TRAINERS_MODEL = contextvars.ContextVar[nn.Module | None]("TRAINERS_MODEL", default=None)
 """It is set while a Trainer makes its optimizer. The Trainer gives that model's embeddings 32-bit state."""
@@ -24,7 +24,7 @@ def translate(
     original: Any, params: Any, given: dict[str, Any], *, keeps_defaults: bool
 ) -> tuple[str, Any, dict[str, Any]]:
     """Returns the name of our class, its parameters and its keywords. Their defaults differ from ours."""
-    parts = REPLACED[BITSANDBYTES].fullmatch(original.__name__)
+    parts = BITSANDBYTES_NAME.fullmatch(original.__name__)
     assert parts is not None
     declared = inspect.signature(original.__init__).parameters.values()
     defaults = {each.name: each.default for each in declared if each.default is not each.empty}
@@ -63,18 +63,23 @@ def _with_embeddings_apart(groups: list[dict[str, Any]], model: nn.Module) -> li
 
 
 def refuse_overrides(optimizer: FusedOptimizer) -> None:
-    """GlobalOptimManager changes single parameters' options, at any time before the first step."""
+    """GlobalOptimManager changes single parameters' options before the first step, and a scheduler the groups'."""
     has_stepped = False
 
     # The hook cannot remove itself, since torch is iterating over the hooks when it runs.
-    def check_once(stepping: Any, *_: Any) -> None:
+    def check(stepping: Any, *_: Any) -> None:
         nonlocal has_stepped
         if not has_stepped:
             _require_no_override(stepping)
         has_stepped = True
+        if isinstance(stepping, RMSprop) and any(group["momentum"] for group in stepping.param_groups):
+            raise ValueError(
+                "a scheduler has given RMSprop a momentum, which bitsandbytes itself does not apply. "
+                "Pass cycle_momentum=False to the scheduler."
+            )
 
     _require_no_override(optimizer)
-    optimizer.register_step_pre_hook(check_once)
+    optimizer.register_step_pre_hook(check)
 
 
 def _require_no_override(optimizer: FusedOptimizer) -> None:

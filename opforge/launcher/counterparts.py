@@ -10,7 +10,7 @@ from .. import ops
 from ..ops import FusedOptimizer
 from ..ops.options import table
 from . import bitsandbytes, log
-from .names import BITSANDBYTES
+from .names import BITSANDBYTES, our_name
 from .settings import Settings
 
 _CHOICES_OF_CODE = ("foreach", "fused", "capturable")
@@ -58,9 +58,11 @@ def construct(
     # Our constructor refuses a bare tensor and a set, and can do so only if they reach it as they are.
     params = params if isinstance(params, Tensor | set) else list(params)
     _require_no_group_overrules(params, settings)
-    given, name = dict(named), original.__name__
+    given = dict(named)
     if library == BITSANDBYTES:
         name, params, given = bitsandbytes.translate(original, params, given, keeps_defaults=not settings.optimizer)
+    else:
+        name = our_name(library, original.__name__)
     cls = class_named(settings.optimizer) if settings.optimizer else _CLASSES[name]
     options = _options_for(cls, theirs, given, settings)
     make: Any = cls

@@ -44,6 +44,6 @@ def _warn_of_the_missing(settings: Settings, record: Path, owner: int) -> None:
     done = record.read_text("ascii").split() if record.exists() else []
     record.unlink(missing_ok=True)
     if OPTIMIZER not in done:
-        say("warning: no optimizer was replaced. docs/launcher.md lists those that can be.")
+        say(f"warning: no optimizer was replaced in {sys.argv[0]}. docs/launcher.md lists those that can be.")
     if MODEL not in done and (settings.fuse_loss or settings.gpu_blocks is not None):
         say("warning: --offload and --fuse-loss had no effect, since the program made no Hugging Face Trainer.")

@@ -10,14 +10,14 @@ from types import ModuleType
 from typing import Any
 
 from . import log
-from .names import REPLACED
+from .names import LIBRARIES, is_replaced
 from .settings import Settings
 
 
 def install() -> None:
     log.start(settings := Settings.inherited())
     patches: dict[str, Callable[[ModuleType], None]] = {
-        name: functools.partial(_redirect_optimizers, settings) for name in REPLACED
+        name: functools.partial(_redirect_optimizers, settings) for name in LIBRARIES
     }
     patches["transformers.trainer"] = lambda module: _late("trainers").patch(module.Trainer, settings)
     sys.meta_path.insert(0, _Watcher(patches))
@@ -29,7 +29,7 @@ def _late(name: str) -> ModuleType:
 
 def _redirect_optimizers(settings: Settings, module: ModuleType) -> None:
     for name, cls in vars(module).items():
-        if isinstance(cls, type) and REPLACED[module.__name__].fullmatch(name):
+        if isinstance(cls, type) and is_replaced(module.__name__, name):
             _redirect(cls, module.__name__, settings)
 
 

@@ -46,7 +46,9 @@ def _prepared(settings: Settings, arguments: Any, model: nn.Module) -> nn.Module
 
 def _choose_optimizer(trainer: Any, settings: Settings) -> None:
     if settings.optimizer and trainer.optimizer is None and trainer.optimizer_cls_and_kwargs is None:
-        use_optimizer(trainer, cls := counterparts.class_named(settings.optimizer), **settings.options)
+        declared = inspect.signature(cls := counterparts.class_named(settings.optimizer)).parameters
+        defaults = {name: declared[name].default for name in settings.dropped & declared.keys()}
+        use_optimizer(trainer, cls, **defaults | settings.options)
         log.replaced(log.OPTIMIZER, f"{type(trainer).__name__} uses opforge.ops.{cls.__name__}")
     else:
         adopt_optimizer(trainer, settings.options)

@@ -29,6 +29,7 @@ class Counter(torch_private.DispatchMode):
         self._faking = torch_private.FakeTensorMode(allow_non_fake_inputs=True)
         self._known: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.live = self.peak = 0
+        self.operators_left = math.inf
 
     def make_fake(self, model: nn.Module) -> None:
         """Replaces the tensors of a model that is on the meta device. Their bytes are not counted."""
@@ -51,6 +52,9 @@ class Counter(torch_private.DispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None) -> Any:
         if not all(issubclass(each, FakeTensor) for each in types):
             return NotImplemented  # Deferred logits first turn the operator into those of their own tensors.
+        self.operators_left -= 1
+        if self.operators_left < 0:
+            raise RuntimeError("one of its layers loops over the tokens in Python, which would take hours to follow")
         result = self._run(operator, arguments, keywords or {}, has_fakes=bool(types))
         for each in (result,) if isinstance(result, Tensor) else torch_private.leaves_of(result):
             if type(each) in (Tensor, FakeTensor) and not each.is_meta:

@@ -34,13 +34,15 @@ class Architecture:
     loader: str
     """The name of the class in transformers that loads it."""
     source: str | None
-    """What `from_pretrained` takes, or None for a model that only stands for a number of parameters."""
+    """What `from_pretrained` takes, or None if nothing gives this model."""
     description: str
     lora: int | None
 
     @property
     def longest_sequence(self) -> int:
-        return getattr(self.on_meta.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+        config = self.on_meta.config.get_text_config()
+        limits = (getattr(config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
+        return next((each for each in limits if isinstance(each, int) and each > 0), sys.maxsize)
 
     @cached_property
     def blocks(self) -> list[nn.Module]:
@@ -62,7 +64,8 @@ def named(text: str, lora: int | None) -> Architecture:
     """`text` is a name on the hub, a folder or a config.json. Only the configuration is read, and no code runs."""
     path = Path(text).expanduser()
     file = path / "config.json" if path.is_dir() else path if path.exists() else _downloaded(text)
-    source = text if not path.exists() else str(file.parent)
+    # from_pretrained would not read a file of another name.
+    source = text if not path.exists() else str(file.parent) if file.name == "config.json" else None
     return from_settings(_settings_in(file), source, lora)
 
 
@@ -101,7 +104,7 @@ def from_settings(settings: dict[str, Any], source: str | None, lora: int | None
             raise ValueError(f"the configuration has {name}={value}, but the planner follows at most {limit}")
     is_quantized = bool(settings.get("quantization_config"))
     plain = {name: value for name, value in settings.items() if name != "quantization_config"}
-    loader = _loader_for(transformers.CONFIG_MAPPING[kind], settings.get("architectures"))
+    loader = _loader_for(transformers.CONFIG_MAPPING[kind], settings)
     try:
         config = transformers.AutoConfig.for_model(**plain)
         config.use_cache = config.get_text_config().use_cache = False
@@ -129,12 +132,17 @@ def _settings_in(file: Path) -> dict[str, Any]:
     if not file.is_file() or file.stat().st_size > _LARGEST_CONFIG_BYTES:
         raise ValueError(f"{file} is missing, or is too large for a config.json. Name a base model, or its folder.")
     try:
-        settings = json.loads(file.read_bytes())
-    except (ValueError, RecursionError) as error:
+        settings = json.loads(file.read_bytes(), object_hook=_with_special_floats)
+    except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{file} is not JSON ({error}). Name a model's config.json, or its folder.") from error
     if not isinstance(settings, dict) or "model_type" not in settings:
         raise ValueError(f"{file} has no model_type. Name the config.json of a model of transformers.")
     return settings
+
+
+def _with_special_floats(value: dict[str, Any]) -> Any:
+    """transformers saves an infinity as {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 def _counts_in(settings: dict[str, Any]) -> Iterator[tuple[str, int, int]]:
@@ -146,15 +154,17 @@ def _counts_in(settings: dict[str, Any]) -> Iterator[tuple[str, int, int]]:
             yield name, value, _MOST_EXPERTS if name.endswith("experts") else _MOST_LAYERS
 
 
-def _loader_for(config_class: type, saved_as: Any) -> str:
+def _loader_for(config_class: type, settings: dict[str, Any]) -> str:
     mappings = {loader: getattr(transformers, mapping) for loader, mapping in _LOADERS.items()}
     classes = {loader: each[config_class].__name__ for loader, each in mappings.items() if config_class in each}
+    if settings.get("is_encoder_decoder"):
+        classes.pop("AutoModelForCausalLM", None)  # That class would be the decoder alone.
     if not classes:
         raise ValueError(
             f"the planner follows models that learn from text, and {config_class.__name__} makes none. "
             "Give the number of parameters alone, such as 8B, for all but the activations."
         )
-    return min(classes, key=lambda loader: classes[loader] not in (saved_as or ()))
+    return min(classes, key=lambda loader: classes[loader] not in (settings.get("architectures") or ()))
 
 
 def _with_lora(model: nn.Module, rank: int) -> Any:

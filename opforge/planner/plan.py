@@ -119,5 +119,5 @@ class Planner:
         except Exception as error:
             raise ValueError(
                 f"the planner could not follow a pass of {tokens:,} tokens through this model ({type(error).__name__}: "
-                f"{error}). Check --tokens against the model's limit, or give its number of parameters, such as 8B."
+                f"{error}). If this job does run on the model, give the number of its parameters instead, such as 8B."
             ) from error

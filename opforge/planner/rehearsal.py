@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,10 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from tqdm.auto import tqdm
 
 from ..integrations.fused_loss import fuse_loss
 from ..memory.blocks import divide
 from .fakes import Counter
+
+_MOST_OPERATORS_OF_A_STOP = 20_000
 
 
 @dataclass
@@ -52,7 +56,7 @@ def rehearse(on_meta: Any, batch: int, tokens: int, checkpoints: bool) -> Rehear
     counter = Counter()
     counter.make_fake(model)
     recorder = _Recorder(counter, model, division.blocks, division.others)
-    with warnings.catch_warnings(record=True) as warned, counter.counting():
+    with warnings.catch_warnings(record=True) as warned, counter.counting(), recorder.progress:
         warnings.simplefilter("always")
         if checkpoints := checkpoints and model.supports_gradient_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -77,6 +81,9 @@ def _has_taken_fuse_loss(model: nn.Module) -> bool:
 class _Recorder:
     def __init__(self, counter: Counter, model: nn.Module, blocks: Sequence[nn.Module], others: Sequence[nn.Module]):
         self._counter, self._names = counter, {param: name for name, param in model.named_parameters()}
+        self.progress = tqdm(
+            desc="opforge: following a pass", total=2 * len(blocks), delay=5, leave=False, disable=None
+        )
         self.stretches = [Stretch(-1, False, 0)]
         self.visits: list[Visit] = []
         self.arrivals: list[str] = []
@@ -93,6 +100,7 @@ class _Recorder:
 
     def begin(self, stop: int, is_backward: bool) -> None:
         self.end()
+        self._counter.operators_left = math.inf if is_backward else _MOST_OPERATORS_OF_A_STOP
         self.stretches.append(Stretch(stop, is_backward, len(self.arrivals)))
 
     def end(self) -> None:
@@ -108,6 +116,7 @@ class _Recorder:
                 each.nbytes for each in inputs if each.requires_grad and id(each) not in self._last_inputs
             )
             self._last_inputs = set(map(id, inputs))
+            self.progress.update()
         for key in (module, *params):
             self._place_of.setdefault(key, len(self.visits))
         self.begin(len(self.visits), is_backward=False)
@@ -117,6 +126,7 @@ class _Recorder:
     def _reach_again(self, block: nn.Module, *_: Any) -> None:
         if self.stretches[-1].is_backward and self.stretches[-1].stop != self._place_of[block]:
             self.begin(self._place_of[block], is_backward=True)
+            self.progress.update()
 
     def _take_gradient(self, param: nn.Parameter) -> None:
         param.grad = None

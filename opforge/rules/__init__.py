@@ -3,12 +3,13 @@
 This package imports without torch.
 """
 
-from .definition import Slot, TracedRule, rule
+from .definition import TracedRule, rule
 from .functions import (
     atan2,
     clamp,
     column_mean,
     exp,
+    largest,
     lerp,
     log,
     maximum,
@@ -21,8 +22,11 @@ from .functions import (
     sqrt,
     tanh,
     total,
+    total_of_all,
     where,
 )
+from .staged import orthogonalize
+from .state import Slot
 from .trace import RuleError
 
 __all__ = [
@@ -33,12 +37,14 @@ __all__ = [
     "clamp",
     "column_mean",
     "exp",
+    "largest",
     "lerp",
     "log",
     "maximum",
     "mean",
     "minimum",
     "norm",
+    "orthogonalize",
     "row_mean",
     "rsqrt",
     "rule",
@@ -46,5 +52,6 @@ __all__ = [
     "sqrt",
     "tanh",
     "total",
+    "total_of_all",
     "where",
 ]

@@ -45,6 +45,7 @@ def emit(program: TracedProgram) -> str:
         facts = {
             "TERMS": len(sums.over_tensor),
             "NORMS": sum(1 << at for at, each in enumerate(sums.over_tensor) if each.op == "norm"),
+            "MAXIMA": sums.measure.maxima,
             "COLUMN_TERMS": len(sums.down_columns),
             "FIRST_COLUMN_SUM": first_column_sum,
         }
@@ -118,6 +119,7 @@ class _Writer:
         program = self._program
         results = {f"out.rule.{self.names[each]}": each for each in program.coefficients}
         results |= {f"out.state[{at}]": program.new_slots[at] for at in program.slots_per("tensor")}
+        results |= {f"out.commons[{at}]": each for at, each in enumerate(program.new_commons)}
         results |= {"out.ratio": program.published["ratio"]} if program.has_ratio else {}
         body = [
             self._statement(each, "Wide")
@@ -196,6 +198,8 @@ class _Writer:
     def _statement(self, node: Node, kind: str, unless: str = "") -> str:
         if node in self._sources:
             expression = self._sources[node]
+        elif node.op == "common":
+            expression = f"in.commons[{node.detail}]"
         elif node.op in ("number", "slot"):
             owner = "in.numbers" if node.op == "number" else "in.state" if kind == "Wide" else "v.state"
             expression = f"{owner}[{node.detail}]"

@@ -1,118 +1,36 @@
 """`@rule`: turns a Python function and its slots into programs."""
 
-import difflib
 import functools
 import inspect
 import numbers
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, NoReturn, overload
+from typing import Any, NamedTuple, NoReturn, overload
 
-from . import cpp, graph
-from .encodings import DECLARABLE, OVER, Encodings
-from .graph import ELEMENT, LEVELS, TENSOR, Node, node
+from . import cpp, graph, staged
+from .encodings import OVER, Encodings
+from .graph import LEVELS, TENSOR, Node, in_order, node
 from .program import MAX_SLOTS, SlotLayout
 from .schedule import TracedProgram
-from .trace import RuleError, Value, as_number, limiting_operations, refuse
+from .staged import StagedProgram
+from .state import GRAD, PARAM, Slot, State
+from .trace import MOST_DIMENSIONS, RuleError, Value, as_number, refuse, tracing
 
 REQUIRED = inspect.Parameter.empty
 _RESERVED: tuple[str, ...] = ("step", "param", "grad", "output")
 _RESERVED += ("master", "master_low", "master_rounding", "block_phases")
 _RESERVED += ("state1", "state2", "error_bits")  # These keys identify other libraries' checkpoints.
-_PARAM, _GRAD = node("param", level=ELEMENT), node("grad", level=ELEMENT)
+
+RuleProgram = TracedProgram | StagedProgram
 
 
-@dataclass(frozen=True)
-class Slot:
-    """One state tensor of a rule.
+class _Trace(NamedTuple):
+    """What one call of a rule gave. Calls that give equal traces share a program."""
 
-    Args:
-        per: what it holds one value for: "element", "row", "column" or "tensor".
-        init: its first value: a number, or a function of `p` and any of the rule's keywords.
-        squares: it is never negative.
-        weights: it holds a copy of the weights, and is kept as precisely as they are.
-        when: the keyword that must be true for it to exist.
-        encoding: how it is kept under `state_dtype="int8"`, if not as its use in the rule suggests: "signed",
-            "squares", "momentum", "linear", "over_" and the name of a slot of squares, "bfloat16" or "float32".
-    """
-
-    per: str = "element"
-    init: float | Callable[..., Any] = 0.0
-    squares: bool = False
-    weights: bool = False
-    when: str | None = None
-    encoding: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.per not in tuple(LEVELS):
-            refuse(f"a slot cannot be per={self.per!r}. Use one of {', '.join(map(repr, LEVELS))}.")
-        if not (callable(self.init) or isinstance(self.init, numbers.Real)):
-            refuse(f"a slot's init must be a number, or a function of p and the keywords, but got {self.init!r}.")
-        if self.encoding is None:
-            return
-        if not (isinstance(self.encoding, str) and (self.encoding in DECLARABLE or self.encoding.startswith(OVER))):
-            known = ", ".join(map(repr, [*DECLARABLE, f"{OVER}<slot>"]))
-            refuse(f"a slot cannot have encoding={self.encoding!r}. Use one of {known}.")
-        if self.per != "element" or self.weights:
-            refuse("only a per-element slot that holds no weights is ever kept in 8 bits. Leave out its encoding.")
-        if self.encoding == "squares" and not self.squares:
-            refuse("encoding='squares' keeps no sign. Add squares=True if the slot is never negative.")
-
-    def first_value(self, param: Callable[[], Any], keywords: Mapping[str, Any]) -> Any:
-        """Returns a number, a tensor, or a graph over the weights if `init` uses this package's functions."""
-        if not callable(self.init):
-            return self.init
-        accepted = {} if inspect.isbuiltin(self.init) else inspect.signature(self.init).parameters
-        if all(each.kind is not each.VAR_KEYWORD for each in accepted.values()):
-            keywords = {name: value for name, value in keywords.items() if name in accepted}
-        if "lr" in keywords:  # The rate is read only if `init` takes it, because reading a tensor waits for its GPU.
-            keywords = {**keywords, "lr": float(keywords["lr"])}
-        try:
-            return as_number(self.init(Value(_PARAM), **keywords))
-        except RuleError as as_a_rule:  # The function may be written with torch's functions instead.
-            try:
-                return self.init(param(), **keywords)
-            except RuleError:
-                raise as_a_rule from None
-
-
-class _State:
-    """The `s` of a rule. Its own fields have names that no slot can have."""
-
-    _declared: Mapping[str, Slot]
-    _values: dict[str, Value]
-
-    def __init__(self, declared: Mapping[str, Slot], values: dict[str, Value]) -> None:
-        vars(self).update(_declared=declared, _values=values, _published={})
-
-    def __getattr__(self, name: str) -> Value:
-        if name == "step":
-            return Value(node("step", level=TENSOR))
-        self._require(name)
-        return self._values[name]
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "step":
-            refuse("s.step is counted for you, and cannot be assigned. Keep another count in a Slot(per='tensor').")
-        self._require(name)
-        per, result = self._declared[name].per, as_number(value)
-        if result.level & ~LEVELS[per]:
-            reduction = "mean(), total() or norm()" if per == "tensor" else f"{per}_mean()"
-            refuse(f"s.{name} holds one value for each {per}, but this one varies within it. Use {reduction}.")
-        self._values[name] = Value(result)
-
-    def _require(self, name: str) -> None:
-        if name not in self._declared:
-            near = "".join(f" Did you mean s.{each}?" for each in difflib.get_close_matches(name, self._declared, 1))
-            refuse(f"the rule has no slot s.{name}. Declare it: @rule({name}=Slot()).{near}")
-        if name not in self._values:
-            keyword = self._declared[name].when
-            refuse(f"s.{name} exists only when {keyword} is true. Use it inside `if {keyword}:`.")
-
-
-def publish(s: Any, name: str, value: Any) -> None:
-    """Lets the caller of a built-in rule read a tensor's "ratio", or each element's "output"."""
-    vars(s)["_published"][name] = as_number(value)
+    param: Node
+    slots: tuple[tuple[str, Node], ...]
+    commons: tuple[tuple[str, Node], ...]
+    totals: tuple[Node, ...]
+    published: tuple[tuple[str, Node], ...]
 
 
 class TracedRule:
@@ -125,7 +43,12 @@ class TracedRule:
         parameters = list(inspect.signature(function).parameters.values())
         self.keywords = {each.name: each.default for each in parameters[3:]}
         """This maps each keyword of the function to its default, or to REQUIRED."""
-        self._programs: dict[Any, TracedProgram] = {}
+        self.commons = tuple(name for name, slot in slots.items() if getattr(slot, "per", None) == "optimizer")
+        """The names of the slots that hold one number for the whole optimizer."""
+        self._stored = {name: slot for name, slot in slots.items() if name not in self.commons}
+        self._programs: dict[Any, tuple[RuleProgram, ...]] = {}
+        self._stages: dict[_Trace, TracedProgram] = {}
+        self._by_trace: dict[_Trace, RuleProgram] = {}
         positional = [each for each in parameters[:3] if each.kind <= each.POSITIONAL_OR_KEYWORD]
         if len(positional) != 3 or any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters):
             self._refuse("must take p, g and s, and then each keyword by name: (p, g, s, *, lr=1e-3).")
@@ -136,6 +59,8 @@ class TracedRule:
                 self._refuse(f"declares {name}={slot!r}. Write {name}=Slot().")
             if name in _RESERVED or name.startswith("_"):
                 self._refuse(f"cannot have a slot named {name!r}, which opforge uses. Rename it.")
+            if name in self.commons and name in (*self.keywords, "lr", "params", "param_names"):
+                self._refuse(f"keeps s.{name} in the optimizer's groups, which have that key already. Rename it.")
             if slot.when is not None and slot.when not in self.keywords.keys() - {"lr"}:
                 self._refuse(f"has no keyword {slot.when!r} to decide whether s.{name} exists. Add one.")
             if slot.encoding is not None and slot.encoding.startswith(OVER):
@@ -161,16 +86,22 @@ class TracedRule:
         return tuple(name for name in required if name not in ("lr", "weight_decay"))
 
     def slot_names(self, keywords: Mapping[str, Any]) -> tuple[str, ...]:
-        """Returns the names of the slots that exist under these keywords."""
+        """Returns the names of the parameters' slots that exist under these keywords."""
         values = {**self.keywords, **keywords}
-        return tuple(name for name, slot in self.slots.items() if slot.when is None or values[slot.when])
+        return tuple(name for name, slot in self._stored.items() if slot.when is None or values[slot.when])
 
     def source(self, **keywords: Any) -> str:
-        """Returns the C++ that all three drivers compile, for the defaults or for the given keywords."""
-        return cpp.emit(self.program(keywords))
+        """Returns the C++ that all three drivers compile for a matrix, for the defaults or for the given keywords."""
+        program = self.program(keywords)
+        stages = (program.first, program.second) if isinstance(program, StagedProgram) else (program,)
+        return "\n".join(cpp.emit(each) for each in stages if isinstance(each, TracedProgram))
 
-    def program(self, keywords: Mapping[str, Any] = {}, slot_count: int | None = None) -> TracedProgram:
-        """Returns the program for these keywords, which is traced when it is first asked for.
+    def program(self, keywords: Mapping[str, Any] = {}, slot_count: int | None = None) -> RuleProgram:
+        """Returns the program for a matrix under these keywords."""
+        return self.programs(keywords, slot_count)[:3][-1]
+
+    def programs(self, keywords: Mapping[str, Any] = {}, slot_count: int | None = None) -> tuple[RuleProgram, ...]:
+        """Returns the programs for tensors of 0, 1, ... dimensions. The last one also serves all that have more.
 
         `slot_count` overrides the slots' `when`, for callers that pass their state by position.
         """
@@ -178,37 +109,57 @@ class TracedRule:
         values |= keywords
         if unknown := sorted(values.keys() - self.keywords.keys()):
             raise ValueError(f"the rule {self.name} reads {tuple(self.keywords)}, but was given {unknown[0]!r}")
-        names = self.slot_names(values)
-        if slot_count is not None and slot_count != len(names):
-            names = tuple(self.slots)[:slot_count]
-            if slot_count != len(names) or any(slot.when is None for slot in list(self.slots.values())[slot_count:]):
-                raise ValueError(f"the rule {self.name} does not keep {slot_count} state tensors: {list(self.slots)}")
+        names = self.names_by_position(values, slot_count)
+        if names != self.slot_names(values):
             truths = {slot.when: name in names for name, slot in self.slots.items() if slot.when}
             values |= {name: truth for name, truth in truths.items() if isinstance(values[name], bool)}
         key = (names, *(_trace_key(value) for name, value in values.items() if name != "lr"))
-        return self._programs.get(key) or self._programs.setdefault(key, self._trace(values, names))
+        return self._programs.get(key) or self._programs.setdefault(key, self._trace_each(values, names))
 
-    def bind(self, keywords: Mapping[str, Any], slot_count: int) -> tuple[TracedProgram, tuple[float, ...]]:
-        """Returns the program for these keywords, and the numbers that it is given at run time."""
+    def names_by_position(self, keywords: Mapping[str, Any], slot_count: int | None) -> tuple[str, ...]:
+        """Returns the slots that a caller's state tensors stand for."""
+        if slot_count in (None, len(names := self.slot_names(keywords))):
+            return names
+        names = tuple(self._stored)[:slot_count]
+        if slot_count != len(names) or any(slot.when is None for slot in list(self._stored.values())[slot_count:]):
+            raise ValueError(f"the rule {self.name} does not keep {slot_count} state tensors: {list(self._stored)}")
+        return names
+
+    def bind(self, keywords: Mapping[str, Any], slot_count: int) -> list[tuple[RuleProgram, tuple[float, ...]]]:
+        """Returns each of `programs` with the numbers that it is given at run time."""
         if missing := [name for name in self.hyperparameters if name not in keywords]:
             raise ValueError(f"the rule {self.name} reads {missing[0]}, but was given only {tuple(keywords)}")
         own = {name: value for name, value in keywords.items() if name != "weight_decay" or name in self.keywords}
-        program = self.program(own, slot_count)
-        return program, program.numbers_for(self.keywords | own)
+        programs, values = self.programs(own, slot_count), self.keywords | own
+        bound = {each: (each.under(values), each.numbers_for(values)) for each in set(programs)}
+        return [bound[each] for each in programs]
 
-    def _trace(self, keywords: Mapping[str, Any], names: tuple[str, ...]) -> TracedProgram:
+    def _trace_each(self, keywords: Mapping[str, Any], names: tuple[str, ...]) -> tuple[RuleProgram, ...]:
+        first, has_read_ndim = self._trace(keywords, names, 0)
+        others = (self._trace(keywords, names, ndim)[0] for ndim in range(1, MOST_DIMENSIONS + 1) if has_read_ndim)
+        traces = [first, *others]
+        if len({len(each.totals) for each in traces}) > 1:
+            self._refuse("calls total_of_all more often for some shapes than for others. Give it 0 for the others.")
+        if has_read_ndim:
+            traces = list(map(_without_idle_slots, traces))
+        for trace in traces:
+            if trace not in self._by_trace:
+                self._by_trace.setdefault(trace, self._scheduled(trace))
+        return tuple(self._by_trace[trace] for trace in traces)
+
+    def _trace(self, keywords: Mapping[str, Any], names: tuple[str, ...], ndim: int) -> tuple[_Trace, bool]:
+        """Calls the function. It also returns whether that has asked for the number of dimensions."""
         arguments = {name: _stand_in(value, (name,)) for name, value in keywords.items()}
         if "lr" in arguments:  # The rate may be a tensor on the device, where the host cannot compute with it.
             arguments["lr"] = Value(node("lr", level=TENSOR))
         for name, slot in self.slots.items():
             if slot.when and isinstance(arguments[slot.when], Value):
                 arguments[slot.when].truth = name in names
-        slots = {name: self.slots[name] for name in names}
-        old = {name: Value(node("slot", level=LEVELS[slots[name].per], detail=at)) for at, name in enumerate(names)}
-        new = dict(old)
-        state = _State(self.slots, new)
-        with limiting_operations():
-            result = self.function(Value(_PARAM), Value(_GRAD), state, **arguments)
+        new = {name: Value(node("slot", level=LEVELS[self.slots[name].per], detail=name)) for name in names}
+        new |= {name: Value(node("common", level=TENSOR, detail=at)) for at, name in enumerate(self.commons)}
+        state = State(self.slots, new)
+        with tracing(ndim) as seen:
+            result = self.function(Value(PARAM), Value(GRAD), state, **arguments)
         if not isinstance(result, (Value, numbers.Real)):
             self._refuse(f"returns {'nothing' if result is None else result!r}. End it with `return p - ...`.")
         for name, value in new.items():
@@ -217,10 +168,38 @@ class TracedRule:
                     f"{value.updated_in_place_at}: this changes a variable, and leaves s.{name} as it was. "
                     f"Assign to the slot itself: s.{name} = ..."
                 )
+        slots, commons = (tuple((name, new[name].node) for name in own) for own in (names, self.commons))
+        published = tuple(vars(state)["_published"].items())
+        return _Trace(as_number(result), slots, commons, tuple(seen.totals), published), seen.has_read_ndim
+
+    def _scheduled(self, trace: _Trace) -> RuleProgram:
+        roots = [trace.param, *(value for _, value in (*trace.slots, *trace.commons)), *trace.totals]
+        if not any(each.op == "orthogonal" for each in in_order(roots)):
+            return self._one_program(trace)
+        if trace.commons or trace.totals:
+            self._refuse("cannot have both orthogonalize and values of the whole optimizer. Drop one of them.")
+
+        def stage(param: Node, slots: Mapping[str, Node]) -> TracedProgram:
+            key = _Trace(param, tuple(slots.items()), (), (), ())
+            return self._stages.get(key) or self._stages.setdefault(key, self._one_program(key))
+
+        return staged.cut(trace.param, dict(trace.slots), stage, self._refuse)
+
+    def _one_program(self, trace: _Trace) -> TracedProgram:
+        slots = {name: self.slots[name] for name, _ in trace.slots}
+        places = {name: at for at, name in enumerate(slots)}
+
+        def numbered(*roots: Node) -> list[Node]:
+            return graph.rewritten(
+                roots, lambda it: node("slot", level=it.level, detail=places[it.detail]) if it.op == "slot" else None
+            )
+
+        results = numbered(trace.param, *(value for _, value in trace.slots))
+        published, commons = ({name: numbered(it)[0] for name, it in own} for own in (trace.published, trace.commons))
         layouts = tuple(SlotLayout(name, slot.per, slot.weights, slot.squares) for name, slot in slots.items())
-        results: list[Node] = [as_number(result), *(value.node for value in new.values())]
         encodings = Encodings(layouts, [slot.encoding for slot in slots.values()], results, self.keywords)
-        return TracedProgram(self.name, encodings.slots, results, vars(state)["_published"] | encodings.guides)
+        published |= encodings.guides
+        return TracedProgram(self.name, encodings.slots, results, published, commons, numbered(*trace.totals))
 
     def _refuse(self, message: str) -> NoReturn:
         code = getattr(inspect.unwrap(self.function), "__code__", None)
@@ -250,6 +229,14 @@ def rule(*misplaced: Any, **slots: Slot) -> Any:
     if misplaced:
         refuse("each slot needs a name. Write @rule(exp_avg=Slot()).")
     return functools.partial(TracedRule, slots=slots)
+
+
+def _without_idle_slots(trace: _Trace) -> _Trace:
+    """A tensor has none of the slots that only the branches for other shapes use."""
+    assigned = {name: new for name, new in trace.slots if (new.op, new.detail) != ("slot", name)}
+    roots = [trace.param, *assigned.values(), *(value for _, value in trace.commons), *trace.totals]
+    used = assigned.keys() | {each.detail for each in in_order(roots) if each.op == "slot"}
+    return trace._replace(slots=tuple(each for each in trace.slots if each[0] in used))
 
 
 def _trace_key(value: Any) -> Any:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from .graph import BY_COLUMN, BY_ROW, ELEMENT, TENSOR, node
-from .trace import Value, as_condition, as_number, is_plain_number, record, refuse_inverted_bool
+from .graph import BY_COLUMN, BY_ROW, COLUMN, ELEMENT, ROW, TENSOR, node
+from .trace import Value, as_condition, as_number, current, is_plain_number, record, refuse_inverted_bool
 
 # These describe the whole tensor, even when it is sharded. A matrix is the last two dimensions: `height` rows of
 # `width` elements. A vector is one column.
@@ -81,6 +81,23 @@ def total(x: Any) -> Any:
     result: Any = Value(node("sum", summand, level=TENSOR))
     result = result if summand.level & BY_COLUMN else result / _WIDTH
     return result if summand.level & BY_ROW else result / _HEIGHT
+
+
+def total_of_all(x: Any) -> Any:
+    """The sum of `total(x)` over every parameter that the optimizer steps, across groups, devices and shards."""
+    summand, totals = Value(as_number(x)), current("total_of_all").totals
+    shares = {ROW: _WIDTH, COLUMN: _HEIGHT, ROW & COLUMN: _WIDTH * _HEIGHT, ELEMENT: None}
+    share: Any = shares.get(summand.node.level, _SIZE)
+    totals.append(
+        node("sum_of_all", as_number(summand if share is None else summand / share), level=TENSOR, detail=len(totals))
+    )
+    return Value(totals[-1])
+
+
+def largest(x: Any) -> Any:
+    """The largest value in the tensor, or NaN if any is NaN."""
+    values = as_number(x)
+    return Value(values if values.level <= TENSOR else node("largest", values, level=TENSOR))
 
 
 def mean(x: Any) -> Any:

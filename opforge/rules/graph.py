@@ -1,9 +1,10 @@
 """The expression graph that tracing a rule records, and its arithmetic on Python numbers."""
 
+import functools
 import math
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +15,10 @@ TENSOR = _BY_TENSOR
 ROW = TENSOR | _BY_MATRIX | BY_ROW
 COLUMN = TENSOR | _BY_MATRIX | BY_COLUMN
 ELEMENT = ROW | COLUMN
-LEVELS = {"element": ELEMENT, "row": ROW, "column": COLUMN, "tensor": TENSOR}
+LEVELS = {"element": ELEMENT, "row": ROW, "column": COLUMN, "tensor": TENSOR, "optimizer": TENSOR}
 
-TENSOR_SUMS = ("sum", "norm")
+TENSOR_SUMS = ("sum", "norm", "largest", "sum_of_all")
+"""These reductions end a pass, and give a number for the tensor."""
 CONDITIONS = ("lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not")
 
 
@@ -58,6 +60,33 @@ def in_order(roots: Iterable[Node], inputs_of: Callable[[Node], Sequence[Node]] 
         elif current not in done:
             pending += [(current, True), *((each, False) for each in reversed(inputs_of(current)))]
     return list(done)
+
+
+def rewritten(roots: Sequence[Node], replacement: Callable[[Node], Node | None]) -> list[Node]:
+    """The roots, with each node for which there is a replacement replaced."""
+    new: dict[Node, Node] = {}
+    for each in in_order(roots, lambda it: () if replacement(it) else it.inputs):
+        inputs = () if (own := replacement(each)) else map(new.__getitem__, each.inputs)
+        new[each] = own or node(each.op, *inputs, level=each.level, detail=each.detail)
+    return [new[root] for root in roots]
+
+
+def on_host(ordered: Sequence[Node], keyword_at: Callable[[tuple[Any, ...]], float]) -> dict[Node, Any]:
+    """Computes nodes that need only keywords and constants. Each must stand after its inputs."""
+    values: dict[Node, Any] = {}
+    for each in ordered:
+        if each.op == "keyword":
+            values[each] = keyword_at(each.detail)
+        elif each.op == "constant":
+            values[each] = each.detail
+        else:
+            values[each] = ON_NUMBERS[each.op](*map(values.__getitem__, each.inputs))
+    return values
+
+
+def keyword_in(keywords: Mapping[str, Any]) -> Callable[[tuple[Any, ...]], float]:
+    """Looks a keyword's path up, as `on_host` needs."""
+    return lambda path: float(functools.reduce(operator.getitem, path, keywords))  # type: ignore[arg-type]
 
 
 def _divide(a: float, b: float) -> float:

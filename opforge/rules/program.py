@@ -42,6 +42,10 @@ class Measure(NamedTuple):
     is_norm: tuple[bool, ...]
     """For each sum that the pass takes over the tensor, this says whether it is a sum of squares."""
     column_sums: int = 0
+    maxima: int = 0
+    """These bits mark the terms of which the pass takes the largest, and no sum."""
+    total_count: int = 0
+    """This many of the last sums go on across all of the optimizer's parameters."""
 
 
 class Program:
@@ -62,6 +66,12 @@ class Program:
     """For each pass of a program with columns, this has the bits of the row means that no earlier pass needs."""
     reads_shape: bool = False
     has_ratio: bool = False
+    commons: tuple[str, ...] = ()
+    """The names of the slots that hold one number for the whole optimizer. They are not among `slots`."""
+    awaits_totals: bool = False
+    """Whether a weight or a parameter's state follows from a sum over the whole optimizer in the same step."""
+    continues_a_step: bool = False
+    """Whether another program has counted the step already."""
 
     @property
     def rule_program(self) -> "Program":
@@ -98,6 +108,14 @@ class Program:
     @property
     def column_sum_count(self) -> int:
         return sum(measure.column_sums for measure in self.measures)
+
+    @cached_property
+    def total_count(self) -> int:
+        return sum(measure.total_count for measure in self.measures)
+
+    @cached_property
+    def spans_parameters(self) -> bool:
+        return bool(self.commons or self.total_count)
 
     @cached_property
     def has_columns(self) -> bool:

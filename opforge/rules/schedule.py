@@ -4,7 +4,6 @@ Numbers of the group are computed on the host, and a tensor's once before each p
 its columns ends a pass. A row's mean does not: whoever has the row reads it twice, the second time from the cache.
 """
 
-import functools
 import itertools
 import operator
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -28,6 +27,12 @@ class Sums(NamedTuple):
     def terms(self) -> list[Node]:
         return [each.inputs[0] for each in (*self.over_tensor, *self.down_columns)]
 
+    @property
+    def measure(self) -> Measure:
+        ops = [each.op for each in self.over_tensor]
+        maxima = sum(1 << at for at, op in enumerate(ops) if op == "largest")
+        return Measure(tuple(op == "norm" for op in ops), len(self.down_columns), maxima, ops.count("sum_of_all"))
+
 
 class Halves(NamedTuple):
     """The update, cut after its first square roots."""
@@ -43,24 +48,31 @@ class TracedProgram(Program):
     """The schedule of a traced rule. `results` are the new weight, and then each slot's new value."""
 
     def __init__(
-        self, name: str, slots: tuple[SlotLayout, ...], results: Sequence[Node], published: Mapping[str, Node]
+        self,
+        name: str,
+        slots: tuple[SlotLayout, ...],
+        results: Sequence[Node],
+        published: Mapping[str, Node],
+        commons: Mapping[str, Node] = {},
+        totals: Sequence[Node] = (),
     ) -> None:
-        self.name, self.slots = name, slots
-        self.numbers, roots = _split_off_numbers([*results, *published.values()])
-        self.param, *self.new_slots = roots[: len(results)]
-        self.published = dict(zip(published, roots[len(results) :], strict=True))
+        self.name, self.slots, self.commons = name, slots, tuple(commons)
+        self.numbers, roots = _split_off_numbers([*results, *published.values(), *commons.values(), *totals])
+        remaining = iter(roots)
+        self.param, *self.new_slots = itertools.islice(remaining, len(results))
+        self.published = dict(zip(published, remaining, strict=False))
+        self.new_commons, totals = list(itertools.islice(remaining, len(commons))), list(remaining)
         self.nodes = in_order(roots)
+        self.awaits_totals = any(each.op == "sum_of_all" for each in in_order([self.param, *self.new_slots]))
         self.row_means = [each for each in self.nodes if each.op == "row_mean"]
-        self.sums = _sums_by_pass(self.nodes)
+        self.sums = _sums_by_pass(in_order([*totals, *roots]))
         reductions = len(self.row_means) + sum(len(each.terms) for each in self.sums)
         if len(self.nodes) > MOST_OPERATIONS or reductions > _MOST_REDUCTIONS:
             raise RuleError(
                 f"the rule {name} has {len(self.nodes)} operations and {reductions} reductions. "
                 f"Keep to {MOST_OPERATIONS} and {_MOST_REDUCTIONS}."
             )
-        self.measures = tuple(
-            Measure(tuple(each.op == "norm" for each in sums.over_tensor), len(sums.down_columns)) for sums in self.sums
-        )
+        self.measures = tuple(sums.measure for sums in self.sums)
         self.update_results = [self.param, *(self.new_slots[at] for at in self.slots_per("element", "row"))]
         self.update_results += [self.published["output"]] if "output" in self.published else []
         used = [*self.update_results, *(self.new_slots[at] for at in self.slots_per("column"))]
@@ -78,7 +90,11 @@ class TracedProgram(Program):
         self._host_nodes = in_order(self.numbers)
 
     def numbers_for(self, keywords: Mapping[str, Any]) -> tuple[float, ...]:
-        return self._numbers(lambda path: float(functools.reduce(operator.getitem, path, keywords)))  # type: ignore[arg-type]
+        return self._numbers(graph.keyword_in(keywords))
+
+    def under(self, keywords: Mapping[str, Any]) -> "TracedProgram":
+        """The program that runs under these keywords. Only a staged one depends on their numbers."""
+        return self
 
     def writes(self, slot: int) -> bool:
         return (self.new_slots[slot].op, self.new_slots[slot].detail) != ("slot", slot)
@@ -98,14 +114,7 @@ class TracedProgram(Program):
         return list(dict.fromkeys(trials))
 
     def _numbers(self, keyword_at: Callable[[tuple[Any, ...]], float]) -> tuple[float, ...]:
-        values: dict[Node, Any] = {}
-        for each in self._host_nodes:
-            if each.op == "keyword":
-                values[each] = keyword_at(each.detail)
-            elif each.op == "constant":
-                values[each] = each.detail
-            else:
-                values[each] = graph.ON_NUMBERS[each.op](*map(values.__getitem__, each.inputs))
+        values = graph.on_host(self._host_nodes, keyword_at)
         return tuple(float(values[each]) for each in self.numbers)
 
     @staticmethod
@@ -189,13 +198,21 @@ def _split_off_numbers(roots: Sequence[Node]) -> tuple[list[Node], list[Node]]:
 
 
 def _sums_by_pass(nodes: Sequence[Node]) -> list[Sums]:
-    """Groups the sums by pass. Each sum is taken in the first pass that knows its terms."""
+    """Groups the sums by pass. Each sum is taken in the first pass that knows its terms.
+
+    Sums over the whole optimizer keep their order, so that the programs of two shapes never wait for each other.
+    """
     passes: list[Sums] = []
     known_in: dict[Node, int] = {}
+    last_total = 0
     for each in nodes:
         known_in[each] = first = max((known_in[source] for source in each.inputs), default=0)
+        if each.op == "sum_of_all":
+            first = last_total = max(first, last_total)
         if each.op in (*TENSOR_SUMS, "column_sum"):
             passes += [Sums([], [])] if first == len(passes) else []
             (passes[first].down_columns if each.op == "column_sum" else passes[first].over_tensor).append(each)
-            known_in[each] += 1
+            known_in[each] = first + 1
+    for sums in passes:
+        sums.over_tensor.sort(key=lambda each: each.op == "sum_of_all")
     return passes

@@ -15,13 +15,35 @@ from . import graph
 from .graph import Node, constant, node
 
 _FUNCTIONS = "the functions of opforge.rules, such as sqrt(x), maximum(a, b) and mean(x)"
-_NOT_THE_USERS = (*(f"{__package__}.{name}." for name in ("trace", "functions", "definition")), "torch.", "numpy.")
+_NOT_THE_USERS = (
+    *(f"{__package__}.{name}." for name in ("trace", "functions", "definition", "state", "staged")),
+    "torch.",
+    "numpy.",
+)
 _MOST_MULTIPLICATIONS = 8
 MOST_OPERATIONS = 10_000
 _DESCRIBE_A_SHAPE = ("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement")
 _DESCRIBE_STORAGE = ("dtype", "device", "is_cuda", "is_sparse", "is_complex", "is_floating_point")
 
-_recorded: ContextVar[set[Node] | None] = ContextVar("the operations of the rule being traced", default=None)
+MOST_DIMENSIONS = 6
+"""A rule is traced for each number of dimensions up to this, and takes a tensor of more for one of so many."""
+
+
+class Tracing:
+    """What one call of a rule has done so far."""
+
+    def __init__(self, ndim: int) -> None:
+        self._ndim, self.has_read_ndim = ndim, False
+        self.operations: set[Node] = set()
+        self.totals: list[Node] = []
+        """The calls of total_of_all, in order."""
+
+    def read_ndim(self) -> int:
+        self.has_read_ndim = True
+        return self._ndim
+
+
+_tracing: ContextVar[Tracing | None] = ContextVar("the rule that is being traced", default=None)
 
 
 class RuleError(TypeError):
@@ -40,19 +62,25 @@ def refuse(message: str) -> NoReturn:
 
 
 @contextlib.contextmanager
-def limiting_operations() -> Iterator[None]:
-    """Refuses the operation that takes a rule past the limit, so that a long loop is not traced to its end."""
-    token = _recorded.set(set())
+def tracing(ndim: int) -> Iterator[Tracing]:
+    token = _tracing.set(own := Tracing(ndim))
     try:
-        yield
+        yield own
     finally:
-        _recorded.reset(token)
+        _tracing.reset(token)
+
+
+def current(function: str) -> Tracing:
+    if (own := _tracing.get()) is None:
+        refuse(f"{function} works only inside a rule, and not in a slot's init. Move it there.")
+    return own
 
 
 def _count(operation: Node) -> None:
-    if (recorded := _recorded.get()) is not None:
-        recorded.add(operation)
-        if len(recorded) > MOST_OPERATIONS:
+    """Refuses the operation that takes a rule past the limit, so that a long loop is not traced to its end."""
+    if (own := _tracing.get()) is not None:
+        own.operations.add(operation)
+        if len(own.operations) > MOST_OPERATIONS:
             refuse(f"the rule has too many operations. Keep to {MOST_OPERATIONS}: a loop counts once for each turn.")
 
 
@@ -204,8 +232,7 @@ class Value:
             raise AttributeError(name)
         if name in _DESCRIBE_A_SHAPE:
             refuse(
-                f"one kernel serves tensors of every shape, so a traced value has no .{name}. To divide by a size, use "
-                "mean, row_mean or column_mean. To treat shapes apart, put them in groups that differ in a keyword."
+                f"a traced value stands for one element, and has no .{name}. Use s.ndim, s.numel, s.rows or s.columns."
             )
         if name in _DESCRIBE_STORAGE:
             refuse(

@@ -12,6 +12,7 @@ from torch import Tensor
 from ... import torch_private
 from ...accelerator.bus import Transfer
 from ..engine.guard import BucketGuard
+from ..engine.pools import Deferred
 from ..engine.shares import Division
 from ..engine.staging import Staging
 from ..engine.step import LaunchRatios, Step
@@ -91,6 +92,7 @@ class Progress:
     returning: deque[Staging] = field(default_factory=deque)
     used: dict[int, int] = field(default_factory=dict)
     """For each parameter whose update has been launched, the guard's number for its bucket."""
+    totals: list[Deferred] = field(default_factory=list)
     served: set[str] = field(default_factory=set)
     ratios: list[LaunchRatios] = field(default_factory=list)
     passes: dict[int, "weakref.ref[Callable[[], None]] | None"] = field(default_factory=dict)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ... import torch_private
 from ..engine.guard import BucketGuard
+from ..engine.pools import Deferred, finish_deferred
 from ..engine.staging import fetched_weight
 from ..engine.stepper import Durable, Stepper
 from ..options.family import Family
@@ -201,6 +202,10 @@ class BackwardStepper(Stepper):
         for param in taken:
             self._tripwires.arm(param)
 
+    def _deferred_totals(self) -> list[Deferred]:
+        assert self._step is not None
+        return self._step.totals
+
     def step(self, grad_scale: Any, found_inf: Any) -> None:
         with self._lock:
             self._tripwires.disarm()
@@ -230,6 +235,7 @@ class BackwardStepper(Stepper):
         self._buckets.update_the_rest(step, parts, left)
         self._close_step()
         step.guard.finish()
+        finish_deferred(self.store.commons, self.options.groups, step.options.values, step.totals)
         self.served, self.ratios = step.served or self.served, step.ratios if step.used else self.ratios
         self.store.after_step()
         for param in regained:

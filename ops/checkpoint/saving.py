@@ -133,8 +133,11 @@ def translate(
     own = {key: each for key, each in zip(keys, parameters, strict=True) if isinstance(state.get(key), dict)}
     copies = {key: dict(state[key]) for key in own}
     family.translate_saved(saved, [copies[key] for key in own if own[key].tensor not in store.records.placeholders])
+    saved |= {name: float(saved[name]) for name in family.host.rule_for(saved).commons}
     if not family.saves_counts(saved):
         for key, parameter in own.items():
+            if parameter.program.rule_program.name != family.host.rule_for(saved).name:
+                continue  # The group has handed this parameter to another rule, as Muon does a vector.
             is_noisy = parameter.layout.storage.is_compact or saved.get("stochastic_rounding") or parameter.draws_noise
             if not (keeps_noise and is_noisy):
                 copies[key].pop("step", None)

@@ -13,6 +13,7 @@ from ...op_builder import OptimizerBuilder
 from ...op_builder.optimizers.variants import Precision, choose_variant
 from ...rules import TracedRule
 from ...rules.program import Program
+from ...rules.staged import StagedProgram
 from ..drivers.library import Library, driver_for, home_device
 from ..drivers.operands import Operands, make_operands
 from ..drivers.settings import Settings
@@ -31,7 +32,8 @@ def precision_of(param: Tensor, grad: Tensor, state: Tensor) -> Precision:
 
 
 def _is_by_element(program: Program) -> bool:
-    return len(program.slots_per("element")) == len(program.slots) and not program.walks_rows
+    is_plain = not (program.walks_rows or program.spans_parameters or isinstance(program, StagedProgram))
+    return is_plain and len(program.slots_per("element")) == len(program.slots)
 
 
 def _check_switches(rule: TracedRule, program: Program, keywords: Mapping[str, Any]) -> None:
@@ -90,7 +92,9 @@ class Functions:
             )
         bound = self._bind(len(states), lr, weight_decay, hyperparameters) if counts else None
         if bound is None or not _is_by_element(bound[0]):
-            raise TypeError(f"the rule {name} has state or means by row, column or tensor. Use its optimizer.")
+            raise TypeError(
+                f"the rule {name} has state or means by row, column or tensor, or needs shapes. Use its optimizer."
+            )
         _check_switches(self._builder.RULE, bound[0], hyperparameters)
         self._update(params, grads, {f"state {slot}": column for slot, column in enumerate(states)}, bound, step)
 
@@ -98,7 +102,8 @@ class Functions:
     def _slot_counts(self) -> list[int]:
         """The number of slots in each mode whose state is all by element."""
         programs = (program for program, _ in self._builder.modes(prebuilt=True))
-        return sorted({len(each.slots) for each in programs if _is_by_element(each)})
+        treats_shapes_alike = len(set(self._builder.RULE.programs())) == 1
+        return sorted({len(each.slots) for each in programs if treats_shapes_alike and _is_by_element(each)})
 
     def _bind(
         self,

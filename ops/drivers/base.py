@@ -3,6 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby, repeat
 from typing import Any, ClassVar
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from ... import torch_private
 from ...op_builder import BuildError, OptimizerBuilder
 from ...op_builder.optimizers.variants import Variant
-from ...rules.program import Program
+from ...rules.program import Measure, Program
 from ..tensors import norms
 from .columns import Columns
 from .operands import Operands
@@ -67,6 +68,10 @@ class Launch(ABC):
         self.indices = list(operands.indices)
         self.sums: Sequence[Tensor] = ()
         """For each pass that measures, a row of sums for each operand. Norms are measures (ops/tensors/norms.py)."""
+        self.commons: Tensor | None = None
+        """For each operand, a row for the optimizer's slots. The step fills it before the first pass."""
+        self.new_commons: Tensor | None = None
+        """The same rows after the update. An operand that was not updated leaves its row as it was filled."""
         self.column_sums: Sequence[Tensor | None] = [None] * len(operands)
         """For each operand, a tensor of shape (matrices, width) for each of the program's column sums."""
 
@@ -82,7 +87,7 @@ class Launch(ABC):
     def tasks(self, index: int, control: Tensor | None) -> list[Task]:
         """The tasks of one pass. The passes are each of the program's measures in turn, and then the update.
 
-        Pass 0 counts the step. An index past the last pass gives the update of a step that another launch has counted.
+        Pass 0 counts the step, unless the program continues one.
         """
 
     def vouches_for_ids(self) -> bool:
@@ -112,12 +117,24 @@ class Launch(ABC):
         Each item has the position, the process groups and the sums.
         """
         measure, first = self.program.measures[index], sum(each.column_sums for each in self.program.measures[:index])
-        rows = self.sums[index][:, : len(measure.is_norm)].unbind()
-        for position, row, columns in zip(self.positions, rows, self.column_sums, strict=True):
-            if measure.is_norm:
-                yield position, self.kind.shard_groups, row
+        for run in _runs(measure, of_maxima=False):
+            yield from zip(self.positions, repeat(self.kind.shard_groups), self.sums[index][:, run].unbind())
+        for position, columns in zip(self.positions, self.column_sums, strict=True):
             if measure.column_sums and self.kind.column_groups and columns is not None:
                 yield position, self.kind.column_groups, columns[first : first + measure.column_sums]
+
+    def partial_maxima(self, index: int) -> Iterator[tuple[int, tuple[Any, ...], Tensor]]:
+        """As `partial_sums`, for the terms of which the pass has kept the largest."""
+        for run in _runs(self.program.measures[index], of_maxima=True):
+            yield from zip(self.positions, repeat(self.kind.shard_groups), self.sums[index][:, run].unbind())
+
+
+def _runs(measure: Measure, of_maxima: bool) -> Iterator[slice]:
+    """The runs of a pass's terms that are maxima, or that are not."""
+    for is_maximum, run in groupby(range(len(measure.is_norm)), lambda at: bool(measure.maxima >> at & 1)):
+        if is_maximum == of_maxima:
+            terms = list(run)
+            yield slice(terms[0], terms[-1] + 1)
 
 
 class Driver(ABC):

@@ -8,7 +8,7 @@ import torch
 from ...accelerator import get_accelerator
 from ...op_builder import BuildError, IncompatibleError, OptimizerBuilder, loading
 from ...op_builder.optimizers import codegen
-from ...op_builder.optimizers.staged import StagedProgram
+from ...op_builder.optimizers.staged import stages_of
 from ...op_builder.optimizers.variants import Variant
 from ...rules.program import Program
 from .base import Driver
@@ -52,9 +52,7 @@ def home_device(builder: OptimizerBuilder) -> torch.device:
 
 
 def _stages(device: torch.device, program: Program, variant: Variant) -> list[Wanted]:
-    if isinstance(program, StagedProgram):
-        return [(device, *stage) for stage in program.stages(variant, device.type == "cpu")]
-    return [(device, program, variant)]
+    return [(device, *stage) for stage in stages_of(program, variant, device.type == "cpu")]
 
 
 class Library:
@@ -93,8 +91,8 @@ class Library:
     def require(self, wanted: Iterable[Wanted]) -> None:
         """Loads or builds what is missing. The variants of one device and program are built together."""
         missing: dict[tuple[torch.device, Program], list[Variant]] = {}
-        stages_of = {each: _stages(*each) for each in wanted if each not in self._found}
-        for device, program, variant in dict.fromkeys(stage for stages in stages_of.values() for stage in stages):
+        needed = {each: _stages(*each) for each in wanted if each not in self._found}
+        for device, program, variant in dict.fromkeys(stage for stages in needed.values() for stage in stages):
             if (device, program, variant) not in self._found:
                 missing.setdefault((device, program), []).append(variant)
         for (device, program), variants in missing.items():
@@ -103,7 +101,7 @@ class Library:
                 self._fall_back(*failure)
             found = {variant: each for variant, each in obtained.items() if isinstance(each, Native)}
             self._found |= {(device, program, variant): found.get(variant) for variant in variants}
-        for each, stages in stages_of.items():
+        for each, stages in needed.items():
             if len(stages) > 1:
                 first, second = map(self._found.__getitem__, stages)
                 self._found[each] = first and second and Native(first.driver, (first.library, second.library))

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ...formats.blocks import BLOCK, headers_key
 from ...formats.masters import LOW_KEY
-from ...op_builder.optimizers.staged import StagedProgram
 from ...op_builder.optimizers.variants import Variant
 from ...rules.program import Program
+from ...rules.staged import StagedProgram
 from ..tensors.checks import FORMAT_OF
 from ..tensors.memory import Extent, extents_of, is_dense, moving_strides, overlapping
 from ..tensors.rows import Rows, matrices_of
@@ -147,8 +147,9 @@ def make_operands(
 
 def holds_matrices(program: StagedProgram, dense: Tensor, is_sharded: bool) -> bool:
     """Whether a tensor's memory can be read as its matrices. Channels-last only reorders their columns."""
-    keeps_rows = not (program.stacked or is_sharded) and dense.stride(0) * dense.shape[0] == dense.numel()
-    return dense.is_contiguous() or keeps_rows
+    if dense.is_contiguous():
+        return True
+    return not (program.stacked or is_sharded) and dense.stride(0) * dense.shape[0] == dense.numel()
 
 
 def _is_addressable(tensors: Sequence[Tensor], rows: Rows | None) -> bool:

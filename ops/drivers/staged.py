@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ...formats.blocks import headers_key
-from ...op_builder.optimizers.staged import StagedProgram
+from ...op_builder.optimizers.staged import stages_of
+from ...rules.staged import StagedProgram
 from .base import Launch, Task
 from .columns import Columns
 from .operands import Kind, Operands
@@ -58,13 +59,13 @@ class StagedLaunch(Launch):
         return self.first.clip(measures, limit, scaling, record)
 
     def tasks(self, index: int, control: Tensor | None) -> list[Task]:
-        """The tasks of the second stage, whatever `index` is."""
-        return self.second.tasks(1, control)
+        raise NotImplementedError("each stage has its own passes")
 
     def _make_stages(self, written: Sequence[Tensor], read: Sequence[Tensor]) -> None:
         def stage(at: int, each: Operands, param: Tensor, grad: Tensor | None) -> Operands:
             state = {key: each.state[key] for key in self._kinds[at].keys}
-            return Operands(each.member._replace(kind=self._kinds[at]), param, grad, state, None, each.index)
+            rows = each.member.rows if self._kinds[at].variant.rows else None
+            return Operands(each.member._replace(kind=self._kinds[at], rows=rows), param, grad, state, None, each.index)
 
         first = [stage(0, each, view, each.grad) for each, view in zip(self._operands, written, strict=True)]
         second = [stage(1, each, each.param, view) for each, view in zip(self._operands, read, strict=True)]
@@ -102,7 +103,7 @@ class StagedTables(StagedLaunch):
 
 
 def _kinds_of_stages(kind: Kind, program: StagedProgram) -> tuple[Kind, Kind]:
-    (first, first_variant), (second, second_variant) = program.stages(kind.variant, kind.runs_on.type == "cpu")
+    (first, first_variant), (second, second_variant) = stages_of(program, kind.variant, kind.runs_on.type == "cpu")
     slots = kind.keys[: len(first.slots)]
     own = (*slots, *(headers_key(slots[at]) for at in first_variant.blocked))
     return (

@@ -1,5 +1,6 @@
 """The launch table of the CPU and CUDA drivers (csrc/common/table.h), and the order of their kernels."""
 
+import math
 import struct
 from abc import abstractmethod
 from array import array
@@ -74,7 +75,7 @@ class TableLaunch(Launch):
             4 * self.chunk_count,
             (32 + (program.coefficient_count + 4) // 4 * 4 * self._math_dtype.itemsize) * count,
             8 * program.sum_width * self.chunk_count,
-            8 * program.sum_width * count * (1 + len(program.measures)),
+            8 * count * (program.sum_width * (1 + len(program.measures)) + len(program.commons)),
         ]
         *self._offsets, end = accumulate(written, initial=0)
         control, *starts, total = accumulate((-(-size // 16) * 16 for size in computed), initial=-(-end // 16) * 16)
@@ -82,6 +83,9 @@ class TableLaunch(Launch):
         self._control_start, self._sums_start = control // 8, starts[-1] // 8
         if program.measures:
             self.sums = self._sums_of_passes()[1:].unbind()
+        if program.commons:
+            commons = self.memory[self._sums_start + self._sums_of_passes().numel() :][: count * len(program.commons)]
+            self.commons = self.new_commons = commons.view(count, -1)
         self._base = self.memory.data_ptr()
         addresses = [self._base + offset for offset in (*self._offsets, *starts)]
         self._job_head = struct.pack("=10Q2q", *addresses, _address(ratios), count, self.chunk_count)
@@ -150,7 +154,7 @@ class TableLaunch(Launch):
 
     def tasks(self, index: int, control: Tensor | None) -> list[Task]:
         job = self._job(index, control)
-        return [partial(self.run, kernel, job) for kernel in self._passes[min(index, len(self._passes) - 1)]]
+        return [partial(self.run, kernel, job) for kernel in self._passes[index]]
 
     def move_params(self, addresses: "array[int]") -> None:
         """Points the launch at temporaries, which it writes in place of weights. This takes effect in `configure`."""
@@ -167,7 +171,8 @@ class TableLaunch(Launch):
         return self.memory.narrow(0, self._control_start, _CONTROL_BYTES // 8)
 
     def _sums_of_passes(self) -> Tensor:
-        return self.memory[self._sums_start :].view(-1, self.tensor_count, self.program.sum_width)
+        shape = (1 + len(self.program.measures), self.tensor_count, self.program.sum_width)
+        return self.memory[self._sums_start :][: math.prod(shape)].view(shape)
 
     def _job(self, index: int, control: Tensor | None) -> bytes:
         return self._job_head + _JOB_TAIL.pack(_address(control), self._step, index, self.chunks_ahead)

@@ -13,8 +13,8 @@ from ...accelerator import pinned
 from ...accelerator.capture import is_capturing
 from ...formats.blocks import BLOCK
 from ...formats.noise import key_of
-from ...op_builder.optimizers.staged import StagedProgram
 from ...op_builder.optimizers.variants import Variant
+from ...rules.staged import StagedProgram
 from ..drivers.library import Library, Wanted
 from ..drivers.operands import Member, Operands, holds_matrices, make_operands
 from ..state.parameter import CHANNELS_LAST, Parameter, Parameters
@@ -181,17 +181,25 @@ def _operands(parameter: Parameter, position: int, entry: Mapping[str, Any], gra
     tensor, program, seed = parameter.tensor, parameter.program, parameter.layout.storage.seed
     shard = sharding.shard_of(parameter.label, tensor)
     variant = parameter.variant(grad.values.dtype, grad.rows is not None)
+    param, values, state = real_view(sharding.local(tensor)), grad.values, _checked_state(parameter, entry)
+    whole_shape = (*tensor.shape, 2) if tensor.is_complex() else tensor.shape
+    if (order := parameter.order) is not None:
+        state = {key: each.permute(order) if each.dim() == len(order) else each for key, each in state.items()}
+        param, values = param.detach().permute(order), values.permute(order)
+        whole_shape = param.shape
+    # The columns of a tensor that is taken as one matrix are cut wherever its first dimension is.
+    is_flattened = isinstance(program, StagedProgram) and not program.stacked
     return make_operands(
-        *(program, variant, real_view(sharding.local(tensor)), grad.values, _checked_state(parameter, entry)),
+        *(program, variant, param, values, state),
         runs_on=parameter.runs_on,
         position=position,
         group=parameter.group,
         exempt_from_decay=parameter.index in parameter.layout.exempt_from_decay,
         rows=grad.rows,
         ids=grad.ids,
-        transient=grad.is_derived,
-        groups=(shard.groups, shard.column_groups),
-        whole_shape=(*tensor.shape, 2) if tensor.is_complex() else tensor.shape,
+        transient=grad.is_derived or order is not None,
+        groups=(shard.groups, shard.groups if is_flattened else shard.column_groups),
+        whole_shape=whole_shape,
         batch=parameter.all.batches[parameter.position] if isinstance(program, StagedProgram) else None,
         keys=(key_of(seed, parameter.position, shard.number), key_of(seed)) if variant.is_stochastic else (0, 0),
     )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...formats.masters import LOW_KEY
-from ...op_builder.optimizers.staged import StagedProgram
+from ...rules.staged import StagedProgram
 from ..drivers.base import Launch
 from ..drivers.columns import Columns
 from ..drivers.foreach.launch import FallbackLaunch

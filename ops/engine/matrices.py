@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,22 +10,7 @@ from torch import Tensor
 from ..drivers.operands import batch_elements
 from ..drivers.staged import StagedLaunch
 from . import gathering
-
-_ALIGNMENT = 128
-
-
-class MatrixWork(Protocol):
-    """What a StagedProgram does between its stages."""
-
-    def room(self, count: int, rows: int, columns: int) -> int:
-        """How many elements of scratch memory `run` needs."""
-
-    def run(self, matrices: Tensor, written_in: torch.dtype, room: Tensor) -> None:
-        """Changes the matrices in place. On entry their bits are those of `written_in`."""
-
-
-def aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+from .newton_schulz import NewtonSchulz, aligned
 
 
 class MatrixBatch:
@@ -35,8 +20,8 @@ class MatrixBatch:
         """`turn` counts the tensors of earlier batches, so that the ranks take turns at owning them."""
         self.launches, self._positions, launch = launches, positions, launches[0]
         self.place = launch.device, launch.dtypes[1]
-        self._work, self._written_in = cast("MatrixWork", launch.program.between), launch.dtypes[0]
-        assert launch.batch is not None
+        assert launch.batch is not None and launch.program.between is not None
+        self._work, self._written_in = NewtonSchulz(*launch.program.between), launch.dtypes[0]
         first_cut = len(launch.local_shape) - 2 if launch.program.stacked else 0
         self.gather = gathering.plan(*launch.batch[1:], launch.local_shape, first_cut, len(positions), turn)
         self._local_shape = launch.local_shape

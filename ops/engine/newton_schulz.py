@@ -10,10 +10,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .matrices import aligned
+from ...rules.staged import Triple
 
-Triple = tuple[float, float, float]
-
+_ALIGNMENT = 128
 _OBLONG = 1.5
 """The ratio of the sides from which the Gram form takes fewer operations."""
 _MOST_GROWTH = 200.0
@@ -25,6 +24,10 @@ _MOST_CANCELLATION = 8.0
 """The largest |b / c| for which the square is completed. Beyond it, the result would be a small difference."""
 
 
+def aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
 @dataclass(frozen=True)
 class NewtonSchulz:
     coefficients: tuple[Triple, ...]
@@ -32,10 +35,12 @@ class NewtonSchulz:
     """The least norm, if the matrices have yet to be divided by theirs."""
 
     def room(self, count: int, rows: int, columns: int) -> int:
+        """How many elements of scratch memory `run` needs."""
         side, squares = min(rows, columns), 4 if _is_oblong(rows, columns) else 2
         return aligned(count * rows * columns) + squares * aligned(count * side**2) + _half_side(side) ** 2
 
     def run(self, matrices: Tensor, written_in: torch.dtype, room: Tensor) -> None:
+        """Changes the matrices in place. On entry their bits are those of `written_in`."""
         count, rows, columns = matrices.shape
         is_tall, side, start = rows > columns, min(rows, columns), aligned(matrices.numel())
         square_count, stride = 4 if _is_oblong(rows, columns) else 2, aligned(count * side**2)

@@ -21,7 +21,7 @@ _CANNOT_RESUME = (
 
 class Work(enum.Enum):
     MEASURE = "sums over each tensor, or over this rank's shard of it"
-    REDUCE = "completes those sums across ranks"
+    REDUCE = "completes those sums across ranks or parameters"
     MATRIX = "works on whole matrices with torch"
     UPDATE = "writes weights and state"
 

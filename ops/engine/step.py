@@ -19,6 +19,7 @@ from ..tensors.norms import wide_dtype
 from ..tensors.rows import check_range
 from . import matrices
 from .phases import Phase, Work
+from .pools import Pools
 from .step_tensors import StepTensors
 
 Controls = Mapping[torch.device, Tensor]
@@ -42,6 +43,9 @@ class LaunchRatios(NamedTuple):
 
 class Step:
     """Nothing of the user's changes until its phases run. Making it is the last chance to refuse the step."""
+
+    pools: Pools | None = None
+    """The optimizer sets this if a rule shares anything among its parameters."""
 
     def __init__(
         self,
@@ -118,37 +122,54 @@ class Step:
             torch.autograd.graph.increment_version(sharding.shards_among(changed))
 
     def phases(self, controls: Controls) -> list[Phase]:
+        plain = (
+            [each for each in self.launches if not isinstance(each, StagedLaunch)] if self._batches else self.launches
+        )
+        phases = self._passes(plain, controls)
+        if self.pools is not None:
+            phases.insert(0, Phase(Work.REDUCE, deque([self.pools.begin])))
+            phases.append(Phase(Work.UPDATE, deque([partial(self.pools.finish, controls)])))
         if not self._batches:
-            return self._passes(self.launches, controls)
-        phases = self._passes([each for each in self.launches if not isinstance(each, StagedLaunch)], controls)
+            return phases
         # A second stage is skipped with the rest, but what it reads is no gradient to unscale or clip.
         self._skips = {device: torch.stack([torch.ones_like(it[1]), it[1]]) for device, it in controls.items()}
         for batch in self._batches:
             phases += self._passes([launch.first for launch in batch.launches], controls)
             phases.append(Phase(Work.MATRIX, deque([batch.run]), spans_ranks=batch.gather is not None))
-            phases.append(Phase(Work.UPDATE, _tasks(batch.launches, 0, self._skips)))
+            phases += self._passes([launch.second for launch in batch.launches], self._skips)
         return phases
 
     def _passes(self, launches: Sequence[Launch], controls: Controls) -> list[Phase]:
-        phases = []
-        for index in range(max((len(launch.program.measures) for launch in launches), default=0)):
-            measuring = [launch for launch in launches if index < len(launch.program.measures)]
-            phases.append(Phase(Work.MEASURE, _tasks(measuring, index, controls)))
-            if sharded := [launch for launch in measuring if launch.kind.shard_groups]:
-                summing = partial(_sum_across_shards, sharded, index, self.tensors.grads)
+        """A launch goes on to its next pass once all launches have measured the totals that it has measured itself."""
+        phases, summed = [], 0
+        done = {launch: 0 for launch in launches if launch.program.measures}
+
+        def totals_of(launch: Launch) -> int:
+            return sum(measure.total_count for measure in launch.program.measures[: done[launch]])
+
+        while now := {it: at for it, at in done.items() if at < len(it.program.measures) and totals_of(it) <= summed}:
+            phases.append(Phase(Work.MEASURE, _tasks(now, controls)))
+            if sharded := {launch: index for launch, index in now.items() if launch.kind.shard_groups}:
+                summing = partial(_sum_across_shards, sharded, self.tensors.grads)
                 phases.append(Phase(Work.REDUCE, deque([summing]), spans_ranks=True))
-        return [*phases, Phase(Work.UPDATE, _tasks(launches, None, controls))]
+            done |= {launch: index + 1 for launch, index in now.items()}
+            measured = min((totals_of(each) for each in done if each.program.total_count), default=0)
+            if self.pools is not None and measured > summed:
+                phases.append(Phase(Work.REDUCE, deque(self.pools.summing(range(summed, measured)))))
+                summed = measured
+        return [*phases, Phase(Work.UPDATE, _tasks({it: len(it.program.measures) for it in launches}, controls))]
 
 
-def _tasks(launches: Sequence[Launch], index: int | None, controls: Controls) -> deque[Task]:
-    """The launches' tasks for the pass with this index, or for their last pass."""
+def _tasks(passes: Mapping[Launch, int], controls: Controls) -> deque[Task]:
+    """Each launch's tasks for the pass with its index."""
     tasks: deque[Task] = deque()
-    for launch in launches:
-        tasks += launch.tasks(len(launch.program.measures) if index is None else index, controls.get(launch.device))
+    for launch, index in passes.items():
+        tasks += launch.tasks(index, controls.get(launch.device))
     return tasks
 
 
-def _sum_across_shards(launches: Sequence[Launch], index: int, grads: Sequence[Any]) -> None:
-    # Ranks may keep different members that have no gradient, so those take no part.
-    entries = (entry for launch in launches for entry in launch.partial_sums(index))
-    sharding.sum_across_shards([entry for entry in entries if grads[entry[0]] is not None])
+def _sum_across_shards(passes: Mapping[Launch, int], grads: Sequence[Any]) -> None:
+    for partials, keeps_largest in ((Launch.partial_sums, False), (Launch.partial_maxima, True)):
+        entries = (entry for launch, index in passes.items() for entry in partials(launch, index))
+        # Ranks may keep different members that have no gradient, so those take no part.
+        sharding.sum_across_shards([entry for entry in entries if grads[entry[0]] is not None], keeps_largest)

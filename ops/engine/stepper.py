@@ -22,6 +22,7 @@ from ..state.store import StateRecords, StateStore, entries_of
 from . import intake
 from .engine import Engine
 from .guard import GradientGuard
+from .pools import Deferred, Pools
 from .staging import Staging
 from .step import LaunchRatios, Step
 from .step_tensors import StepTensors
@@ -146,7 +147,15 @@ class Stepper:
         tensors = StepTensors(
             params, grads, entries_of(params, self.store.entries), options.layouts, options.sizes, places
         )
-        return engine.build(tensors, intake.StateIntake(self.store, tensors, engine.library, staging), options.settings)
+        step = engine.build(tensors, intake.StateIntake(self.store, tensors, engine.library, staging), options.settings)
+        if any(launch.program.spans_parameters for launch in step.launches):
+            groups = self.options.groups
+            step.pools = Pools(self.store.commons, groups, options, tensors, step.launches, self._deferred_totals())
+        return step
+
+    def _deferred_totals(self) -> list[Deferred] | None:
+        """Where a step that has only some of the parameters leaves its sums over them."""
+        return None
 
     @contextlib.contextmanager
     def between_steps(self) -> Iterator[None]:

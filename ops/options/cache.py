@@ -29,7 +29,9 @@ class _Last(NamedTuple):
 
 
 class GroupCache:
-    def __init__(self) -> None:
+    def __init__(self, commons: tuple[str, ...] = ()) -> None:
+        self.commons = commons
+        """A step writes tensors into the groups under these keys. They are no options."""
         self._last = _Last([], [], None, ([], []))
 
     def read(
@@ -38,7 +40,8 @@ class GroupCache:
         """It returns the very same lists as last time, if nothing has changed."""
         known, snapshots, last_identities, result = self._last
         identities = [*map(_PARAMS, groups), *map(_LR, groups)]
-        # Those two are compared by identity first, so that == never looks into a tensor for them.
+        identities += [group.get(name) for name in self.commons for group in groups]
+        # These are compared by identity first, so that == never looks into a tensor for them.
         if last_identities and len(groups) == len(known) and all(map(is_, identities, last_identities)):
             try:
                 if groups == snapshots:
@@ -46,12 +49,13 @@ class GroupCache:
             except _UNCOMPARABLE:
                 pass
         readings = [
-            (index < len(known) and _refresh(known[index], group)) or _Reading(_snapshot(group), *bind(group))
+            (index < len(known) and _refresh(known[index], group, self.commons))
+            or _Reading(_snapshot(group, self.commons), *bind(group))
             for index, group in enumerate(groups)
         ]
         if len(readings) != len(known) or not all(map(is_, readings, known)):
             result = ([reading.layout for reading in readings], [reading.settings for reading in readings])
-        are_floats = {*map(type, identities[len(groups) :])} == {float}
+        are_floats = {*map(type, identities[len(groups) : 2 * len(groups)])} == {float}
         # These are stored in one assignment, so that an interrupt cannot part them.
         self._last = _Last(
             readings, [reading.snapshot for reading in readings], identities if are_floats else None, result
@@ -59,11 +63,11 @@ class GroupCache:
         return result
 
 
-def _snapshot(group: Group) -> Group | None:
+def _snapshot(group: Group, commons: tuple[str, ...]) -> Group | None:
     """A copy to compare the group with, or None if a value could change unseen, as a tensor or an array can."""
     snapshot = dict(group)
     for key, value in group.items():
-        if key in _UNCOMPARED or is_immutable(value):
+        if key in _UNCOMPARED or key in commons or is_immutable(value):
             continue
         if type(value) not in (list, set, dict):
             return None
@@ -73,15 +77,16 @@ def _snapshot(group: Group) -> Group | None:
     return snapshot
 
 
-def _refresh(reading: _Reading, group: Group) -> _Reading | None:
+def _refresh(reading: _Reading, group: Group, commons: tuple[str, ...]) -> _Reading | None:
     snapshot = reading.snapshot
     if snapshot is None:
         return None
     # Dictionaries compare identical values without looking inside; tensors must not be compared.
     lr = snapshot["lr"] = group["lr"]
     snapshot["params"] = group["params"]
-    if "initial_lr" in group:
-        snapshot["initial_lr"] = group["initial_lr"]
+    for key in ("initial_lr", *commons):
+        if key in group:
+            snapshot[key] = group[key]
     try:
         if snapshot != group:
             return None

@@ -1,5 +1,6 @@
 """The frozen descriptions that options are read into."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,9 @@ from ..drivers.settings import Settings
 from ..tensors.checks import FORMAT_OF, HALF_DTYPES
 from . import table
 from .values import Group, switch
+
+MatrixDims = Callable[[Sequence[int]], tuple[int, int] | None]
+"""Given a shape, this names the dimensions of its rows and its columns, or none for one that is taken as a vector."""
 
 
 class Mode(NamedTuple):
@@ -98,6 +102,7 @@ class GroupLayout(NamedTuple):
     mode: Mode
     holds_tables: bool
     """A row is all that one index of a parameter's first dimension names."""
+    matrix_dims: MatrixDims | None = None
 
 
 class StepOptions(NamedTuple):
@@ -109,3 +114,5 @@ class StepOptions(NamedTuple):
     settings: list[Settings]
     sizes: list[int]
     """How many parameters each group has."""
+    pools: Sequence[range]
+    """The ranges of groups that share sums over all their parameters, and the slots for the whole optimizer."""

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
@@ -12,7 +12,7 @@ from ...op_builder.optimizers.builder import OptimizerBuilder, builder_for
 from ...rules import TracedRule
 from ..tensors.checks import COMPLEX_DTYPES, check_dtype
 from . import keywords
-from .description import BoundRule
+from .description import BoundRule, MatrixDims
 from .values import Group, Unsupported, switch
 
 StateEntry = dict[str, Any]
@@ -70,20 +70,29 @@ class Family:
     def keywords_for(self, rule: TracedRule, group: Group) -> dict[str, Any]:
         return keywords.read_keywords(rule, {**group, **self.host.hyperparameters(group)})
 
-    def bind(self, group: Group, rule: TracedRule | None = None, **replaced: Any) -> Binding:
-        """Binds the group's own rule, or another one, to the group's values."""
+    def bind(self, group: Group, rule: TracedRule | None = None) -> list[Binding]:
+        """Binds the group's own rule, or another one, for parameters of 0, 1, ... dimensions."""
         own = rule or self.host.rule_for(group)
-        values = self.keywords_for(own, group) | replaced
-        names = own.slot_names(values) if rule else tuple(self.host.state_names(group))
-        program, numbers = own.bind(values, len(names))
-        return Binding(BoundRule(names, program), numbers)
+        values = self.keywords_for(own, group)
+        keys = own.slot_names(values) if rule else tuple(self.host.state_names(group))
+        key_of = dict(zip(own.names_by_position(values, len(keys)), keys, strict=True))
+        return [
+            Binding(BoundRule(tuple(key_of[slot.name] for slot in program.slots), program), numbers)
+            for program, numbers in own.bind(values, len(keys))
+        ]
 
     def bindings(self, group: Group) -> list[Binding]:
         """The bindings for parameters of 0, 1, ... dimensions. The last one also serves all that have more."""
-        vectors = self.bind(group)
-        if (row_rule := self.row_rule(group)) is None:
-            return [vectors]
-        return [vectors, vectors, self.bind(group, row_rule)]
+        own = self.bind(group)
+        return own if (row_rule := self.row_rule(group)) is None else [own[0], own[0], *self.bind(group, row_rule)]
+
+    def matrix_dims(self, group: Group) -> MatrixDims | None:
+        """How a parameter's matrices are found, unless they are its last two dimensions."""
+        return None
+
+    def keeps_groups_apart(self) -> bool:
+        """Whether each group has its own sums over all parameters, and its own slots for the whole optimizer."""
+        return False
 
     def row_rule(self, group: Group) -> TracedRule | None:
         """The rule for parameters of two or more dimensions, if they keep state by row or by column."""
@@ -111,7 +120,7 @@ class Family:
         """Whether a sparse gradient's ids must be seen to lie in the table, before any weight changes."""
         return ids.is_cpu or getattr(self.host, "check_indices", True)
 
-    def first_value(self, name: str, group: Group) -> float | None:
+    def first_value(self, name: str, group: Group, weights: Callable[[], Tensor]) -> float | Tensor | None:
         """A slot's first value, if that is not the one which its rule declares."""
         return None
 

@@ -16,7 +16,7 @@ _RANGES = {"betas": (0.0, 1.0), "eps": (0.0, math.inf), "weight_decay": (0.0, ma
 
 def constructor(rule: TracedRule, initialize: Callable[..., None]) -> Callable[..., None]:
     """An `__init__` that takes the rule's keywords and the shared options, and says so to `inspect.signature`."""
-    if taken := sorted(rule.keywords.keys() & {"self", "params", "param_names", "step", *OPTIONS}):
+    if taken := sorted({*rule.keywords, *rule.commons} & {"self", "params", "param_names", "step", *OPTIONS}):
         raise TypeError(f"the rule {rule.name} has the keyword {taken[0]!r}, which every optimizer has. Rename it.")
     either, by_name = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
     parameters = [inspect.Parameter(name, either) for name in ("self", "params")]

@@ -31,7 +31,7 @@ class Options:
         readers = (getattr(type(family.host), name) for name in ("rule_for", "state_names", "hyperparameters"))
         # What a user's override returns may depend on anything, so it is never remembered.
         are_ours = all(each.__module__.startswith(_OUR_MODULES) for each in readers)
-        self._cache = GroupCache() if are_ours else None
+        self._cache = GroupCache(family.builder.RULE.commons) if are_ours else None
 
     @property
     def groups(self) -> list[Group]:
@@ -54,7 +54,7 @@ class Options:
 
     def replace_choices(self, choices: Choices) -> None:
         """A group's description depends on the choices too, so what is remembered of the groups goes."""
-        self.choices, self._cache = choices, self._cache and GroupCache()
+        self.choices, self._cache = choices, self._cache and GroupCache(self._cache.commons)
 
     def for_step(self) -> StepOptions:
         groups = self.groups
@@ -63,7 +63,9 @@ class Options:
             layouts, settings = [layout for layout, _ in bound], [settings for _, settings in bound]
         else:
             layouts, settings = self._cache.read(groups, self.bind)
-        return StepOptions(self.limit, layouts, settings, [len(it["params"]) for it in groups])
+        whole = range(len(groups))
+        pools = [range(at, at + 1) for at in whole] if self.family.keeps_groups_apart() else [whole]
+        return StepOptions(self.limit, layouts, settings, [len(it["params"]) for it in groups], pools)
 
     def layout_of(self, group: Group) -> GroupLayout:
         """Describes a group between steps, when its learning rate does not matter."""
@@ -90,7 +92,12 @@ class Options:
             bindings = bindings if decay is None else [_with_average(each, decay) for each in bindings]
             numbers |= {(each.rule.program, is_exempt): each.numbers for each in bindings}
         rules = tuple(each.rule for each in bindings)
-        layout = GroupLayout(rules, storage, exempt, self.mode, family.holds_tables)
+        layout = GroupLayout(rules, storage, exempt, self.mode, family.holds_tables, family.matrix_dims(group))
+        if self.mode.step_in_backward and any(each.program.awaits_totals for each in rules):
+            raise ValueError(
+                f"{family.name}'s update needs a sum over all parameters, which step_in_backward cannot know while "
+                "backward still runs. Drop step_in_backward."
+            )
         return layout, Settings(learning_rate(group["lr"]), multiplier, numbers)
 
     def admit(self, group: Group) -> None:
@@ -111,6 +118,15 @@ class Options:
         _warn_of_misspellings(group, self.family.host.defaults)
         number("lr", group["lr"])
         self.bind(group)
+        self._give_commons(group)
+
+    def _give_commons(self, group: Group) -> None:
+        """A new group joins the first one in the slots for the whole optimizer, or else gets their first values."""
+        rule, first = self.family.host.rule_for(group), {} if self.family.keeps_groups_apart() else self.groups[0]
+        for name in rule.commons:
+            if name not in group:
+                slot = rule.slots[name]
+                group[name] = first[name] if name in first else slot.first_number(self.keywords_for(rule, group))
 
 
 def params_of(groups: Sequence[Group]) -> list[Tensor]:

@@ -16,9 +16,9 @@ from ...accelerator import pinned
 from ...formats import blocks
 from ...formats.masters import Weights
 from ...formats.plain import Plain
-from ...op_builder.optimizers.staged import StagedProgram
 from ...op_builder.optimizers.variants import Variant, choose_variant
 from ...rules.program import AVERAGE, Program, SlotLayout
+from ...rules.staged import StagedProgram
 from ..drivers.operands import BatchKey, batch_elements
 from ..options.description import BoundRule, GroupLayout
 from ..options.family import Family
@@ -68,7 +68,37 @@ class Parameter:
     @property
     def _rule(self) -> BoundRule:
         rules = self.layout.rules
-        return rules[min(self.tensor.dim(), len(rules) - 1) if len(rules) > 1 else 0]
+        if len(rules) == 1:
+            return rules[0]
+        is_a_vector = self.layout.matrix_dims is not None and self.layout.matrix_dims(self.tensor.shape) is None
+        return rules[min(1 if is_a_vector else self.tensor.dim(), len(rules) - 1)]
+
+    @property
+    def _matrix_dims(self) -> tuple[int, int]:
+        """The dimensions that number the rows and the columns of a tensor that has two or more."""
+        own = self.layout.matrix_dims and self.layout.matrix_dims(self.tensor.shape)
+        return own or (self.tensor.dim() - 2, self.tensor.dim() - 1)
+
+    @property
+    def order(self) -> tuple[int, ...] | None:
+        """The order of dimensions in which its matrices come last, or None if they do already."""
+        if self.layout.matrix_dims is None or not self.program.walks_rows:
+            return None
+        dims = self._matrix_dims
+        order = (*(dim for dim in range(self.tensor.dim()) if dim not in dims), *dims)
+        if order == tuple(sorted(order)):
+            return None
+        if sharding.cuts_of(self.tensor):
+            raise Unsupported(
+                f"{self.label} is sharded, and would be factored along the dimensions {dims}, which are not its last. "
+                "Put it in a group with factored=False."
+            )
+        return order
+
+    @property
+    def _is_flattened(self) -> bool:
+        """Whether it is taken as one matrix, with a row for each index of its first dimension."""
+        return isinstance(self.program, StagedProgram) and not self.program.stacked
 
     @property
     def program(self) -> Program:
@@ -95,6 +125,11 @@ class Parameter:
         grad, label = family.admit_gradient(self.label, self.tensor, grad, self.options), self.label
         if self.tensor.is_complex() and not self.takes_complex:
             raise Unsupported(f"{family.name} does not support complex parameters, and {label} is one. Use AdamW.")
+        if isinstance(self.program, StagedProgram) and self.tensor.dim() < 2:
+            raise Unsupported(
+                f"{family.name} would orthogonalize {label}, which has the shape {tuple(self.tensor.shape)} and so is "
+                "no matrix. Give it another group, or let the rule test s.ndim."
+            )
         if grad.layout == torch.strided:
             return grad
         if not family.takes_sparse:
@@ -178,17 +213,24 @@ class Parameter:
         """What a mean is taken over stays as a dimension of 1, as in torch's Adafactor."""
         if per == "element" or not shape:
             return shape
-        if per == "row":
-            return shape[:1] if self.layout.holds_tables or len(shape) == 1 else (*shape[:-1], 1)
-        return () if per == "tensor" else (1,) if len(shape) == 1 else (*shape[:-2], 1, shape[-1])
+        if per == "tensor":
+            return ()
+        if len(shape) == 1 or (per == "row" and self.layout.holds_tables):
+            return shape[:1] if per == "row" else (1,)
+        if self._is_flattened:
+            return (shape[0], *[1] * (len(shape) - 1)) if per == "row" else (1, *shape[1:])
+        averaged = self._matrix_dims[per == "row"]
+        return tuple(1 if dim == averaged else size for dim, size in enumerate(shape))
 
     def _placement(self, per: str) -> Any:
         if per == "column":
-            return sharding.placement_without(self.tensor, max(0, self.tensor.dim() - 2))
+            return sharding.placement_without(self.tensor, 0 if self._is_flattened else max(0, self.tensor.dim() - 2))
         return None if per == "tensor" else sharding.placement_of(self.tensor)
 
     def rows(self) -> Rows:
-        rows = (table_of if self.layout.holds_tables else matrices_of)(sharding.local(self.tensor).shape)
+        shape: Sequence[int] = sharding.local(self.tensor).shape
+        shape = shape if (order := self.order) is None else [shape[dim] for dim in order]
+        rows = (table_of if self.layout.holds_tables or self._is_flattened else matrices_of)(shape)
         sharding.require_whole_rows(self.label, self.tensor, rows.dims)
         return rows
 

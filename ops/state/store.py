@@ -18,6 +18,7 @@ from ..options.owner import Options
 from ..options.values import Group
 from . import conversion, offload
 from .block_rows import Listings
+from .commons import Commons
 from .master_keeper import MASTER_KEYS, MasterKeeper
 from .parameter import Parameter, Parameters
 from .substitutes import SubstituteWatch
@@ -42,7 +43,7 @@ class StateStore:
 
     def __init__(self, options: Options, records: StateRecords) -> None:
         self.options, self.records = options, records
-        self.listings = Listings()
+        self.listings, self.commons = Listings(), Commons()
         self.substitutes = SubstituteWatch()
         self.lent_averages: dict[Tensor, Tensor] | None = None
         """Inside `averaged()`, the average that each parameter holds in place of its own weights."""
@@ -83,7 +84,7 @@ class StateStore:
         weights = partial(self.masters.precise_weights, parameter, self.entries[parameter.tensor])
         if parameter.slot(name).is_average:
             return weights()
-        if (value := family.first_value(name, group)) is not None:
+        if (value := family.first_value(name, group, weights)) is not None:
             return value
         rule = family.host.rule_for(group)
         if (slot := rule.slots.get(parameter.slot(name).name)) is None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ... import torch_private
-from ...op_builder.optimizers.staged import StagedProgram
+from ...rules.staged import StagedProgram
 from ..options.description import GroupLayout
 from ..options.owner import Options, params_of
 from ..options.values import Group
@@ -108,7 +108,7 @@ def _conflict(wrapper: _Wrapper, group: Group, layout: GroupLayout) -> tuple[str
         return "Muon would not see whole matrices", remedy
     if any(program.walks_rows for program in programs):
         return "there would be no rows or columns to keep state for", remedy
-    if any(program.measures for program in programs):
+    if any(program.measures or program.commons for program in programs):
         return "a trust ratio, or any other sum over a tensor, would span the wrong elements", remedy
     if len(set(programs)) > 1 or any(program.reads_shape for program in programs):
         return "the rule would not see each parameter's shape", remedy

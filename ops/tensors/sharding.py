@@ -130,7 +130,7 @@ def distributed(shard: Tensor, placement: Any, shape: Sequence[int]) -> Tensor:
     return state.to(shard.device)  # from_local moves an offloaded shard to the mesh's device.
 
 
-def sum_across_shards(entries: Sequence[tuple[int, tuple[Any, ...], Tensor]]) -> None:
+def sum_across_shards(entries: Sequence[tuple[int, tuple[Any, ...], Tensor]], keeps_largest: bool = False) -> None:
     """Sums each (position, process groups, local sums) in place: one collective for each group and kind of mesh.
 
     Ranks may serve one tensor with different launches, so position alone decides the order.
@@ -144,8 +144,19 @@ def sum_across_shards(entries: Sequence[tuple[int, tuple[Any, ...], Tensor]]) ->
         joined = torch.cat(tensors if alike else [to_wide(tensor, first.device) for tensor in tensors])
         for group in groups:
             joined = joined.to(device_served(group, first.device))
-            torch.distributed.all_reduce(joined, group=group)
+            if keeps_largest:
+                joined = _largest_across(joined, group)
+            else:
+                torch.distributed.all_reduce(joined, group=group)
         torch_private.copy_each(tensors, joined.to(first.device).split([len(tensor) for tensor in tensors]))
+
+
+def _largest_across(values: Tensor, group: Any) -> Tensor:
+    """A collective's maximum may drop a NaN, so a flag travels beside each value."""
+    is_nan = values.isnan()
+    both = torch.stack([values.masked_fill(is_nan, 0), is_nan.to(values.dtype)])
+    torch.distributed.all_reduce(both, torch.distributed.ReduceOp.MAX, group=group)
+    return both[0].masked_fill(both[1] != 0, torch.nan)
 
 
 def device_served(group: Any, device: torch.device) -> torch.device:

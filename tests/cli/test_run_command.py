@@ -35,6 +35,15 @@ def test_a_program_sees_what_python_would_give_it(tmp_path, program):
     assert launched.stderr.count(NOTHING) == 1 and "made no Hugging Face Trainer" in launched.stderr
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a shell")
+@pytest.mark.parametrize("mode", [0o755, 0o644], ids=["executable", "plain"])
+def test_a_shell_script_runs_with_the_usual_signals(tmp_path, mode):
+    (script := tmp_path / "job.sh").write_text('#!/bin/sh\nyes "$1" | head -1\n')
+    script.chmod(mode)
+    launched = launch("job.sh", "a b", cwd=tmp_path)
+    assert (launched.returncode, launched.stdout, launched.stderr) == (0, "a b\n", "")
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows ends a process without a signal")
 def test_a_signal_reaches_the_program(tmp_path):
     (tmp_path / "wait.py").write_text("import os, time; print(os.getpid(), flush=True); time.sleep(60)")

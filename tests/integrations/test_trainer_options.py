@@ -172,3 +172,16 @@ def test_a_parameter_that_the_constructor_refuses_is_named_too(make_trainer):
     use_optimizer(trainer)
     with pytest.raises(TypeError, match=r"parameter 1 \(head\.weight\) is torch\.float8"):
         trainer.create_optimizer()
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_trainers_adafactor_becomes_ours_with_the_same_options(make_trainer):
+    theirs = make_trainer(optim="adafactor").create_optimizer()
+    use_optimizer(trainer := make_trainer(optim="adafactor"))
+    assert type(ours := trainer.create_optimizer()) is ops.TransformersAdafactor
+    assert {name: ours.defaults[name] for name in theirs.defaults} == theirs.defaults
+
+
+def test_adams_betas_do_not_reach_an_optimizer_to_which_they_mean_something_else(make_trainer):
+    use_optimizer(trainer := make_trainer(), ops.CAME)
+    assert trainer.create_optimizer().defaults["eps"] == (1e-30, 1e-16)

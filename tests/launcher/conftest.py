@@ -20,7 +20,7 @@ def launched(monkeypatch):
     def launch(optimizer=None, gpu_blocks=None, fuse_loss=False, **texts):
         settings = Settings(optimizer, {name: str(text) for name, text in texts.items()}, gpu_blocks, fuse_loss)
         for module in (torch.optim, bitsandbytes.optim, schedulefree):
-            for name in filter(patches.REPLACED[module.__name__].fullmatch, list(vars(module))):
+            for name in [name for name in vars(module) if patches.is_replaced(module.__name__, name)]:
                 cls = getattr(module, name)
                 monkeypatch.setattr(module, name, type(name, (cls,), {"__module__": cls.__module__}))
             patches._redirect_optimizers(settings, module)

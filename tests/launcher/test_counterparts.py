@@ -2,19 +2,22 @@
 
 import copy
 import inspect
+import types
 
 import bitsandbytes.optim as bnb
 import pytest
 import schedulefree
 import torch
+from support.peers import USUAL, over
 
 from opforge import ops
-from opforge.launcher.names import REPLACED
+from opforge.catalog import ENTRIES
+from opforge.launcher import patches
+from opforge.launcher.names import is_replaced
+from opforge.launcher.settings import Settings
 
 MODULES = {module.__name__: module for module in (torch.optim, bnb, schedulefree)}
-EVERY_CLASS = [
-    (library, name) for library in MODULES for name in filter(REPLACED[library].fullmatch, dir(MODULES[library]))
-]
+EVERY_CLASS = [(library, name) for library in MODULES for name in dir(MODULES[library]) if is_replaced(library, name)]
 
 
 def weights():
@@ -61,6 +64,26 @@ def test_each_class_steps_as_its_library_does(launched, capsys, library, name):
     shares = [0.05, 0.05] if name == "Muon" else [0.05 if name.endswith("8bit") else 1e-4, 1e-4]
     for own, theirs, share in zip(actual, expected, shares, strict=True):
         torch.testing.assert_close(own, theirs, rtol=0, atol=share * float(theirs.abs().max()))
+
+
+@over(USUAL)
+def test_each_package_of_the_catalog_gives_our_class(followed, launched):
+    library = next(each.replaces for each in ENTRIES if each.name == followed.name).partition(":")[0]
+    theirs = type(followed.theirs.__name__, (followed.theirs,), {})
+    module = types.ModuleType(library)
+    setattr(module, theirs.__name__, theirs)
+    patches._redirect_optimizers(Settings(), module)
+    ours, actual = change_from(lambda params: followed.make(params, theirs))
+    assert type(ours) is followed.ours and ours.backends == {"cpu"}
+    torch.testing.assert_close(actual, change_from(followed.make)[1], rtol=0, atol=0)
+
+
+def test_a_scheduler_cannot_give_bitsandbytes_rmsprop_a_momentum(launched):
+    launched()
+    optimizer = bnb.RMSprop(weights())
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=20)
+    with pytest.raises(ValueError, match="cycle_momentum=False"):
+        optimizer.step()
 
 
 def test_arguments_by_position_a_generator_and_set(launched):

@@ -62,6 +62,13 @@ def test_resuming_gives_the_same_bits(job, launched, flags):
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore:.*ignores these TrainingArguments")
+def test_a_dropped_keyword_gets_the_default_of_the_chosen_class(job, launched):
+    launched(optimizer="adamw", betas="")
+    group = trained(job, max_steps=1).optimizer.param_groups[0]
+    assert (group["betas"], group["eps"]) == ((0.9, 0.999), 1e-3)
+
+
 def test_the_model_is_offloaded_before_the_trainer_moves_it(job, launched, monkeypatch):
     expected = trained(job)
     monkeypatch.setattr(pinned, "SMALLEST_BYTES", 256)

@@ -32,6 +32,7 @@ real_backends = pytest.mark.parametrize(
 ACCEPTED = {
     "Adam": "foreach|both floats|differentiable",
     "AdamW": "foreach|both floats|differentiable",
+    "Muon": "only supports 2D",  # A vector gets AdamW here, and more dimensions are stacks or convolutions.
 }
 
 
@@ -157,8 +158,6 @@ def test_it_refuses_what_torch_refuses(info):
         params = [torch.nn.Parameter(torch.ones(2, 2))] if given.params is None else given.params
         if re.search(ACCEPTED.get(info.name, "^$"), error.error_regex):
             continue
-        if "only supports 2D" in error.error_regex:  # more dimensions are stacks or convolutions here
-            params = [torch.nn.Parameter(torch.ones(3))]
         if "SparseAdam" in error.error_regex:  # a frozen parameter may be of any kind here
             for each in params:
                 (each["params"][0] if isinstance(each, dict) else each).requires_grad_()

@@ -158,13 +158,14 @@ def test_bad_options(options, message):
         ops.Muon([nn.Parameter(torch.ones(2, 2))], **options)
 
 
-def test_a_vector_that_is_thawed_later_is_refused_before_any_change():
+def test_a_vector_that_is_thawed_later_gets_adamw():
     matrix, vector = nn.Parameter(torch.ones(2, 2)), nn.Parameter(torch.ones(2), requires_grad=False)
-    optimizer = ops.Muon([matrix, vector])
+    optimizer, twin = ops.Muon([matrix, vector]), nn.Parameter(torch.ones(2))
     give_grads([matrix, vector.requires_grad_()])
-    with pytest.raises(ValueError, match="use_muon=False"):
-        optimizer.step()
-    assert (matrix == 1).all()
+    twin.grad = vector.grad
+    optimizer.step()
+    torch.optim.AdamW([twin], weight_decay=0.1).step()
+    torch.testing.assert_close(vector, twin)
 
 
 class Mixed(nn.Module):

@@ -12,7 +12,7 @@ from support.architectures import batch, decoder
 
 from opforge.accelerator import get_accelerator, pinned
 from opforge.cli import main
-from opforge.planner import models
+from opforge.planner import models, rehearsal
 from opforge.planner.plan import Job, Planner
 from opforge.planner.recipes import RECIPES, Offloading
 
@@ -106,6 +106,7 @@ def test_a_count_stands_for_a_llama_of_that_size(count):
         ({"model_type": "resnet"}, "learn from text"),
         (LARGE | {"num_hidden_layers": 10**9}, "num_hidden_layers=1000000000"),
         (LARGE | {"hidden_size": "wide"}, "cannot make a model"),
+        ({"model_type": "whisper", "is_encoder_decoder": True}, "learn from text"),
         (None, "is missing"),
     ],
 )
@@ -113,6 +114,21 @@ def test_a_configuration_that_cannot_be_followed_is_refused(config, capsys, cont
     config.unlink() if content is None else config.write_text(content if type(content) is str else json.dumps(content))
     assert main(["memory", str(config.parent)]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_configurations_as_transformers_saves_them(tmp_path):
+    transformers.AutoConfig.for_model("mamba2", num_hidden_layers=1).save_pretrained(tmp_path)
+    assert models.named(str(tmp_path), None).on_meta.config.time_step_limit[1] == float("inf")
+    transformers.AutoConfig.for_model("mpt", n_layers=1).to_json_file(other := tmp_path / "other.json")
+    model = models.named(str(other), None)
+    assert (model.longest_sequence, model.source) == (2048, None)
+
+
+def test_a_layer_that_loops_over_the_tokens_is_refused(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(rehearsal, "_MOST_OPERATORS_OF_A_STOP", 200)
+    decoder("mamba").config.save_pretrained(tmp_path)
+    assert main(["memory", str(tmp_path)]) == 1
+    assert "loops over the tokens" in capsys.readouterr().err
 
 
 def test_an_unknown_name_and_an_absurd_job_are_refused(config, capsys, monkeypatch):

@@ -7,6 +7,9 @@ import pytest
 from api_surface import command_words, parameters_of, resolve
 
 API = json.loads(Path(__file__).with_name("api.json").read_text())
+IN_THE_CHANGELOG = {
+    "opforge.integrations.transformers:use_optimizer": ["optimizer_class=<class 'opforge.ops.adam.AdamW'>"],
+}
 
 
 def breaks(released, present):
@@ -50,7 +53,7 @@ def test_aliases_name_the_same_thing():
 @pytest.mark.parametrize("path", API["signatures"])
 def test_a_signature_is_kept(path, monkeypatch):
     monkeypatch.setenv("OPFORGE_FALLBACK", "always")  # load() then builds nothing
-    assert breaks(API["signatures"][path], parameters_of(resolve(path))) == []
+    assert breaks(API["signatures"][path], parameters_of(resolve(path))) == IN_THE_CHANGELOG.get(path, [])
 
 
 @pytest.mark.parametrize("path", API["bases"])

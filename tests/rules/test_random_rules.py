@@ -43,6 +43,7 @@ IN_FLOAT64 = SimpleNamespace(
     total=lambda x: number(x).sum(),
     mean=lambda x: number(x).mean(),
     norm=lambda x: number(x).square().sum().sqrt(),
+    largest=lambda x: number(x).max() if number(x).numel() else number(0),
     row_mean=over(-1),
     column_mean=over(-2),
 )
@@ -74,8 +75,11 @@ FORMS = [
     "f.where((s.step >= 2) | (rate < 0.1), {0}, {1})",
     "({stored} < pair[0]) * {0}",
     "{0} * (1 - rate**s.step)",
+    "{0} * s.columns / (s.rows + s.columns) + 1 / s.numel",
+    "{0} if s.ndim > 1 else {1} / 2",
+    "f.tanh(f.total_of_all({0} + 0 * g) / 999 + s.shared)",
 ]
-OVER_THE_TENSOR = ["f.mean({0})", "f.tanh(f.total(abs({0})) / 50)", "f.tanh(f.norm({0}) / 9)"]
+OVER_THE_TENSOR = ["f.mean({0})", "f.tanh(f.total(abs({0})) / 50)", "f.tanh(f.norm({0}) / 9)", "f.tanh(f.largest({0}))"]
 OVER_LINES = ["f.row_mean({0})", "f.column_mean({0})"]
 
 
@@ -91,7 +95,7 @@ def random_source(seed):
         return chance.choice(names[-6:] if chance.random() < 0.7 else [*names, "(g * lr)", "(p * pair[1])"])
 
     # Every form is used by one of each three seeds in a row.
-    forms = [*FORMS[seed % 3 :: 3], *chance.sample(FORMS, 4), *reductions[:3], *reductions[3:][:4]]
+    forms = [*FORMS[seed % 3 :: 3], *chance.sample(FORMS, 4), *reductions]
     for index, form in enumerate(chance.sample(forms, len(forms))):
         lines.append(f"    x{index} = {form.format(operand(), operand(), stored=chance.choice('pg'))}")
         names.append(f"x{index}")
@@ -106,6 +110,8 @@ def random_source(seed):
     for name, per in slots.items():
         if name != "a":
             lines.append(f"    s.{name} = (s.{name} + {narrowing[per].format(operand())}) / 2")
+    lines.append("    s.a = s.a + 0 * g")
+    lines.append(f"    s.shared = s.shared / 2 + f.total_of_all(abs({operand()}) + 0 * g) / 9999")
     results = [name for name in names if name.startswith("x")]
     return "\n".join([*lines, f"    return p - ({' + '.join(results)}) / 4"]), slots
 
@@ -117,7 +123,7 @@ def test_a_random_rule_matches_float64(backend, seed):
     exec(source, namespace := {})
     update = namespace["update"]
 
-    @rule(**{name: Slot(per, init=0.25) for name, per in slots.items()})
+    @rule(**{name: Slot(per, init=0.25) for name, per in slots.items()}, shared=Slot("optimizer", init=0.5))
     def random_rule(p, g, s, *, lr, rate, pair):
         return update(rules, p, g, s, lr, rate, pair)
 
@@ -125,22 +131,37 @@ def test_a_random_rule_matches_float64(backend, seed):
     optimizer = type("Random", (FusedOptimizer,), {"RULE": random_rule})(params, **KEYWORDS)
     for step in (1, 2, 3):
         give_grads(params)
-        before = [(exact(p), {name: exact(value) for name, value in optimizer.state[p].items()}) for p in params]
+        before = {p: (exact(p), {name: exact(value) for name, value in optimizer.state[p].items()}) for p in params}
+        shared = float(optimizer.param_groups[0]["shared"])
         optimizer.step()
         backend.assert_ran(optimizer)
-        for param, (weights, old) in zip(params, before, strict=True):
-            state = {name: exact(optimizer.state[param][name]) for name in slots}
-            old = {name: old.get(name, torch.full_like(value, 0.25)) for name, value in state.items()}
-            s = SimpleNamespace(
-                **{name: old[name] if slots[name] == "tensor" else as_matrices(old[name]) for name in slots}
-            )
-            s.step = number(step)
-            new = update(IN_FLOAT64, as_matrices(weights), as_matrices(exact(param.grad)), s, **KEYWORDS)
-            if param.numel():
-                actual = {"param": exact(param), **state}
-                expected = {"param": new, **{name: getattr(s, name) for name in slots}}
-                actual = {
-                    name: value if slots.get(name) == "tensor" else as_matrices(value) for name, value in actual.items()
-                }
-                expected = {name: number(value).expand_as(actual[name]) for name, value in expected.items()}
-                torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-5, msg=lambda text: f"{text}\n{source}")
+
+        def in_float64(param, totals, step=step, shared=shared, before=before):
+            """The expected tensors, and this parameter's share of each total."""
+            weights, old = before[param]
+            old = {name: old.get(name, number(0.25)) for name in slots}
+            s = SimpleNamespace(**{name: as_matrices(it) if it.dim() else it for name, it in old.items()})
+            s.step, s.shared, s.ndim, s.numel = number(step), number(shared), param.dim(), number(param.numel())
+            s.rows, s.columns = map(number, as_matrices(weights).shape[-2:])
+            shares = []
+
+            def total_of_all(x):
+                shares.append(x.sum())
+                return totals[len(shares) - 1] if len(shares) <= len(totals) else number(0)
+
+            functions = SimpleNamespace(**vars(IN_FLOAT64), total_of_all=total_of_all)
+            for name in (name for name in slots if slots[name] != "tensor"):
+                setattr(s, name, getattr(s, name).expand_as(as_matrices(optimizer.state[param][name])))
+            new = update(functions, as_matrices(weights), as_matrices(exact(param.grad)), s, **KEYWORDS)
+            return {"param": new, **{name: getattr(s, name) for name in (*slots, "shared")}}, shares
+
+        filled, totals = [param for param in params if param.numel()], []
+        for at in range(source.count("total_of_all")):
+            totals.append(sum(in_float64(param, totals)[1][at] for param in filled))
+        for param in filled:
+            actual = {"param": param, "shared": optimizer.param_groups[0]["shared"]}
+            actual = {name: exact(it) for name, it in (actual | optimizer.state[param]).items() if name != "step"}
+            actual = {name: as_matrices(value) for name, value in actual.items()}
+            expected = in_float64(param, totals)[0]
+            expected = {name: number(expected[name]).expand_as(value) for name, value in actual.items()}
+            torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-5, msg=lambda text: f"{text}\n{source}")

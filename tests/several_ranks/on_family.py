@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ from on_checkpoints import contents, feed, load, save
 from support.cases import CASE
 from support.checking import assert_same_bits
 from support.meshes import backend_of, line, random_grads, random_param, sharded_model, square
+from support.peers import USUAL
 from support.ranks import gathered
 from support.unsharded import TOLERANCE, Unsharded, batch_of, make_model, train, whole
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
@@ -17,6 +19,7 @@ from torch.distributed.tensor import Replicate, Shard
 
 from opforge import ops
 from opforge.ops.engine.newton_schulz import NewtonSchulz
+from opforge.rules import Slot, largest, mean, rule
 
 MUON = CASE["muon"]
 
@@ -38,6 +41,34 @@ def check_training_equals_the_unsharded_run(job):
             reference.train(plain, step)
         backend_of(job, name).assert_ran(optimizer)
         torch.testing.assert_close(list(map(whole, model.parameters())), reference.params, **tolerance_for(job))
+
+
+@rule(peak=Slot(per="tensor"))
+def _by_largest(p, g, s, *, lr=0.1):
+    s.peak = largest(-abs(g))
+    return p - lr * g / largest(abs(g)) - mean(g) + s.peak
+
+
+def check_sums_over_all_parameters_and_maxima_span_the_shards(job):
+    makers = [each.make for each in USUAL if each.id in ("prodigy", "prodigy_plus", "came", "adafactor")]
+    makers += [type("ByLargest", (ops.FusedOptimizer,), {"RULE": _by_largest}), partial(ops.NorMuon, lr=0.02)]
+    layouts = [(shape, line(job), [Shard(0)]) for shape in [(37, 5), (3, 40), (9,), (1, 6), (5, 2, 3, 3)]]
+    layouts += [((7, 5), square(job), [Replicate(), Shard(0)]), ((4,), line(job), [Replicate()])]
+    for make in makers:
+        params = [random_param(*layout) for layout in layouts]
+        plain = [torch.nn.Parameter(whole(param).clone()) for param in params]
+        with backend_of(job, "mixed").active():
+            optimizer = make(params)
+        reference = make(plain)
+        for _ in range(8):
+            for param, twin in zip(params, plain, strict=True):
+                param.grad, twin.grad = param.detach() - 1, twin.detach() - 1
+            with backend_of(job, "mixed").active():
+                optimizer.step()
+            reference.step()
+        torch.testing.assert_close(list(map(whole, params)), plain, **tolerance_for(job))
+        found, expected = (float(each.param_groups[0].get("d", 0)) for each in (optimizer, reference))
+        assert found == pytest.approx(expected, rel=1e-3)
 
 
 def check_muon_in_any_placement(job):

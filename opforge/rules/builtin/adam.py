@@ -6,8 +6,9 @@ The built-in rules take their modes as numbers, so that one kernel serves every 
 import enum
 from typing import Any
 
-from ..definition import Slot, TracedRule, publish, rule
+from ..definition import TracedRule, rule
 from ..functions import lerp, maximum, row_mean, sqrt, where
+from ..state import Slot, publish
 
 
 class DecayMode(enum.IntEnum):

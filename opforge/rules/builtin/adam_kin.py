@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from ..definition import Slot, rule
+from ..definition import rule
 from ..functions import exp, lerp, log, maximum, minimum, sqrt, towards, where
+from ..state import Slot
 from .adam import with_l2
 
 
@@ -35,6 +36,12 @@ def nadam(
     return p - lr * (look_ahead / (sqrt(s.exp_avg_sq) * (1 - beta2**s.step) ** -0.5 + eps))
 
 
+def lengths_of_mean(s: Any, beta2: Any) -> tuple[Any, Any]:
+    """The second moment is a mean of about the first number of gradients now, and of at most the second."""
+    longest, correction2 = 2 / (1 - beta2) - 1, 1 - beta2**s.step
+    return longest - 2 * s.step * (1 - correction2) / correction2, longest
+
+
 @rule(exp_avg=Slot(), exp_avg_sq=Slot(squares=True))
 def radam(
     p: Any,
@@ -52,9 +59,7 @@ def radam(
     s.exp_avg = lerp(s.exp_avg, g, 1 - beta1)
     s.exp_avg_sq = lerp(s.exp_avg_sq, g * g, 1 - beta2)
     correction2 = 1 - beta2**s.step
-    # The second moment is a mean of about `length` gradients now, and of at most `longest`.
-    longest = 2 / (1 - beta2) - 1
-    length = longest - 2 * s.step * (1 - correction2) / correction2
+    length, longest = lengths_of_mean(s, beta2)
     trust = sqrt(correction2 * (length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length))
     direction = where(length > 5, trust * (s.exp_avg / (sqrt(s.exp_avg_sq) + eps)), s.exp_avg)
     return p - lr / (1 - beta1**s.step) * direction

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..definition import Slot, TracedRule, rule
+from ..definition import TracedRule, rule
 from ..functions import (
     clamp,
     column_mean,
@@ -18,6 +18,7 @@ from ..functions import (
     sqrt,
     where,
 )
+from ..state import Slot
 from .adam import with_l2
 
 

@@ -3,8 +3,9 @@
 import math
 from typing import Any
 
-from ..definition import Slot, publish, rule
+from ..definition import rule
 from ..functions import clamp, in_element_precision, lerp, norm, sqrt, where
+from ..state import Slot, publish
 from .adam import corrections, with_l2
 
 

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from ..definition import Slot, rule
+from ..definition import rule
 from ..functions import lerp, sign, where
+from ..state import Slot
 from .adam import with_l2
 
 

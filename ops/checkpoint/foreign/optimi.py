@@ -11,11 +11,12 @@ from . import algorithms
 from .tensors import dense
 from .writer import Algorithm, Decoder, Entry, Misfit, SavedGroup, Writer, keys
 
-_REQUIRED = "weight_decay decouple_lr kahan_sum setup"
+REQUIRED = "weight_decay decouple_lr kahan_sum setup"
 _WITHOUT_EFFECT_HERE = "triton gradient_release foreach torch_init"
+OPTIONAL = keys(f"{_WITHOUT_EFFECT_HERE} step")
 
 
-def _translate_shared_options(saved: SavedGroup) -> bool:
+def translate_shared_options(saved: SavedGroup) -> bool:
     """Translates the options that optimi's classes share, and returns whether the weight decay bypasses the moments."""
     options = saved.options
     decoupled, by_max_lr = options.pop("decouple_wd", False), options.pop("decouple_lr")
@@ -33,34 +34,34 @@ def _translate_shared_options(saved: SavedGroup) -> bool:
 
 
 def _from_adam(saved: SavedGroup, live: Mapping[str, Any]) -> Decoder:
-    saved.options["decoupled_weight_decay"] = _translate_shared_options(saved)
+    saved.options["decoupled_weight_decay"] = translate_shared_options(saved)
     return partial(_with_bias, betas=saved.options["betas"])
 
 
 def _from_lion(saved: SavedGroup, live: Mapping[str, Any]) -> Decoder:
-    _translate_shared_options(saved)
-    return _with_master
+    translate_shared_options(saved)
+    return with_master
 
 
 def _from_sgd(saved: SavedGroup, live: Mapping[str, Any]) -> Decoder:
     options = saved.options
-    if _translate_shared_options(saved) and options["weight_decay"]:
+    if translate_shared_options(saved) and options["weight_decay"]:
         raise Misfit("it has decouple_wd or decouple_lr, but SGD here adds the weight decay to the gradient.")
     options.update(dampening=options["momentum"] if options["dampening"] else 0, nesterov=False)
     for entry in saved.entries:
         if (buffer := entry.pop("exp_avg", None)) is not None and options["momentum"]:
             entry["momentum_buffer"] = buffer
-    return _with_master
+    return with_master
 
 
 def _with_bias(entry: Entry, param: Tensor, betas: tuple[float, float]) -> Entry:
     if "step" in entry:
         for name, beta in zip(("exp_avg", "exp_avg_sq"), betas, strict=True):
             entry[name] = _widened(dense(entry, name, param)) * (1 - beta ** float(entry["step"]))
-    return _with_master(entry, param)
+    return with_master(entry, param)
 
 
-def _with_master(entry: Entry, param: Tensor) -> Entry:
+def with_master(entry: Entry, param: Tensor) -> Entry:
     """The Kahan sum is what the weight lacks of its master, so `param` must already hold the saved weights."""
     result = {key: value for key, value in entry.items() if key not in ("kahan_comp", "group")}
     # Where there is no sum, optimi's Triton kernels keep one byte in its place.
@@ -80,8 +81,7 @@ def _widened(values: Tensor) -> Tensor:
 
 
 def _writer(algorithm: Algorithm, own: str, translate: Any) -> Writer:
-    optional = keys(f"{_WITHOUT_EFFECT_HERE} step")
-    return Writer(f"optimi's {algorithm.name}", algorithm, keys(f"{own} {_REQUIRED}"), optional, translate=translate)
+    return Writer(f"optimi's {algorithm.name}", algorithm, keys(f"{own} {REQUIRED}"), OPTIONAL, translate=translate)
 
 
 WRITERS = (

@@ -9,10 +9,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ...options.table import OPTIONS
-from . import bitsandbytes, flashoptim, optimi, plain
+from . import bitsandbytes, flashoptim, followed, optimi, plain
 from .writer import Algorithm, SavedGroup, Writer, keys
 
-_WRITERS = (*plain.WRITERS, *bitsandbytes.WRITERS, *flashoptim.WRITERS, *optimi.WRITERS)
+_WRITERS = (*plain.WRITERS, *bitsandbytes.WRITERS, *flashoptim.WRITERS, *optimi.WRITERS, *followed.WRITERS)
 _KNOWN_SLOTS = frozenset({"step"}).union(*(writer.saved_slots for writer in _WRITERS))
 _NO_OPTIONS = keys(
     "params lr param_names name names group_name initial_lr base_lr max_lr min_lr swa_lr base_momentum max_momentum "

@@ -13,7 +13,7 @@ from ....rules.program import Program
 from ....rules.schedule import TracedProgram
 from ...tensors import norms
 from ...tensors.norms import wide_dtype
-from .traced import evaluate, rounded
+from .traced import as_tensor, evaluate, rounded
 
 
 class TensorInputs(NamedTuple):
@@ -26,6 +26,7 @@ class TensorInputs(NamedTuple):
     """These are the sums that the earlier passes took."""
     state: Mapping[int, Tensor]
     element_epsilon: float
+    commons: Tensor | None
     size: Tensor | None = None
     height: Tensor | None = None
     width: Tensor | None = None
@@ -42,6 +43,21 @@ class Elements(NamedTuple):
     """Given one value for each operand, this repeats it for each of that operand's elements."""
 
 
+def new_commons(
+    program: Program, numbers: Sequence[float], lr: float | Tensor, commons: Tensor, totals: Tensor, math: torch.dtype
+) -> Tensor:
+    """Computes the optimizer's slots apart from any launch, given the sums over all its parameters."""
+    assert isinstance(program, TracedProgram)
+    by_index: dict[str, Any] = {"number": numbers, "common": commons, "sum_of_all": totals}
+    others = {"lr": lr, "element_epsilon": torch.finfo(math).eps}
+
+    def known(node: Node) -> Any:
+        return by_index[node.op][node.detail] if node.op in by_index else others.get(node.op)
+
+    values = evaluate(program.new_commons, known, commons.dtype, commons.device, math)
+    return torch.stack([as_tensor(each, commons.dtype, commons.device).to(commons.dtype) for each in values])
+
+
 class Evaluator:
     """Computes a program's results, as numbers or as tensors that broadcast to the batch. It changes no input."""
 
@@ -49,8 +65,8 @@ class Evaluator:
         assert isinstance(program, TracedProgram)
         self.program, self.device, self.math, self.wide = program, device, math, wide_dtype(device)
 
-    def prepare(self, inputs: TensorInputs) -> tuple[dict[int, Any], Any]:
-        """Computes the coefficients before a pass. Returns the new values of the per-tensor slots, and the ratio."""
+    def prepare(self, inputs: TensorInputs) -> tuple[dict[int, Any], list[Any], Any]:
+        """Computes the coefficients before a pass. Returns the tensors' new slots, the optimizer's, and the ratio."""
         program = self.program
         sums = {
             node: norms.norm_from(column) if node.op == "norm" else column
@@ -63,19 +79,22 @@ class Evaluator:
                 return sums.get(node, 1.0)  # A sum that is still to come matters only to later passes.
             if node.op == "slot":
                 return inputs.state[node.detail]
+            if node.op == "common" and inputs.commons is not None:
+                return inputs.commons[:, node.detail]
             if node.op == "number":
                 return inputs.numbers[node.detail]
             return None if node.inputs or node.op == "constant" else getattr(inputs, node.op)
 
         slots = program.slots_per("tensor")
-        roots = [*program.coefficients, *(program.new_slots[at] for at in slots)]
+        roots = [*program.coefficients, *(program.new_slots[at] for at in slots), *program.new_commons]
         roots += [program.published["ratio"]] if program.has_ratio else []
         values = evaluate(roots, known, self.wide, self.device, self.math)
         self._coefficients = {
             node: self._narrowed(value) for node, value in zip(program.coefficients, values, strict=False)
         }
         state = dict(zip(slots, values[len(program.coefficients) :], strict=False))
-        return state, values[-1] if program.has_ratio else None
+        commons = values[len(program.coefficients) + len(slots) :][: len(program.commons)]
+        return state, commons, values[-1] if program.has_ratio else None
 
     def measure(self, index: int, elements: Elements) -> list[Any]:
         """Returns the terms that a pass sums over the tensor, and then those that it sums down the columns."""

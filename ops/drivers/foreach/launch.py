@@ -42,6 +42,9 @@ class FallbackLaunch(Launch):
         limit = (CPU_BATCH_BYTES if self.device.type == "cpu" else GPU_BATCH_BYTES) // self._math.itemsize
         self._batches: list[ElementBatch] = list((row_batches if self.variant.rows else dense_batches)(operands, limit))
         self.sums = [self._zeros(len(operands), len(each.is_norm), dtype=self._wide) for each in program.measures]
+        if program.commons:
+            self.commons = self._zeros(len(operands), len(program.commons), dtype=self._wide)
+            self.new_commons = torch.zeros_like(self.commons)
         if program.column_sum_count:
             shapes = ((rows.matrices, rows.width) for each in operands.members if (rows := each.rows))
             self.column_sums = [self._zeros(program.column_sum_count, *shape, dtype=self._math) for shape in shapes]
@@ -51,6 +54,7 @@ class FallbackLaunch(Launch):
         lr = rate_for(own.lr, self.device)
         self._multiplier = own.grad_multiplier
         self._counters = self._operands.state.get("step", [])
+        # A second stage is configured before the first has counted, so it too finds the new count.
         steps = (
             noise.next_count(torch.stack(self._counters).detach())
             if self._counters
@@ -66,6 +70,7 @@ class FallbackLaunch(Launch):
             (),
             {at: values.detach().to(self._wide) for at, values in state.items()},
             torch.finfo(self._math).eps,
+            self.commons,
             *(constants(sizes, self.device, torch.int64).to(self._wide) for sizes in wholes),
         )
         if self.variant.is_stochastic:
@@ -91,10 +96,13 @@ class FallbackLaunch(Launch):
         return [prepare, *updates, Storing(self._finish, control)]
 
     def _prepare(self, index: int) -> None:
-        self._tensor_state, self._ratio = self._evaluator.prepare(self._inputs._replace(sums=self.sums[:index]))
+        self._tensor_state, self._commons, self._ratio = self._evaluator.prepare(
+            self._inputs._replace(sums=self.sums[:index])
+        )
 
     def _measure(self, index: int, control: Tensor | None) -> None:
-        is_norm, column_count = self.program.measures[index]
+        is_norm, column_count, maxima, _ = self.program.measures[index]
+        are_maxima = [bool(maxima >> at & 1) for at in range(len(is_norm))]
         first = sum(each.column_sums for each in self.program.measures[:index])
         columns = [None if sums is None else sums[first : first + column_count].zero_() for sums in self.column_sums]
         parts: list[list[list[Tensor]]] = [[[] for _ in self.positions] for _ in is_norm]
@@ -102,13 +110,13 @@ class FallbackLaunch(Launch):
             terms = [
                 self._filling(batch, term) for term in self._evaluator.measure(index, self._elements(batch, control))
             ]
-            for own, term, squared in zip(parts, terms, is_norm, strict=False):
+            for own, term, squared, is_maximum in zip(parts, terms, is_norm, are_maxima, strict=False):
                 for at, values in batch.split(term):
-                    own[at].append(norms.measure(values, self._wide) if squared else values.sum(dtype=self._wide))
+                    own[at].append(self._share_of(values, squared, is_maximum))
             for at, term in enumerate(terms[len(is_norm) :]):
                 batch.add_columns(columns, at, term)
         if is_norm:
-            self.sums[index].copy_(torch.stack(list(map(self._joined, parts, is_norm)), dim=1))
+            self.sums[index].copy_(torch.stack(list(map(self._joined, parts, is_norm, are_maxima)), dim=1))
 
     def _update(self, batch: ElementBatch, control: Tensor | None) -> Writes:
         elements, keys, results = self._elements(batch, control), self.kind.keys, {}
@@ -162,6 +170,8 @@ class FallbackLaunch(Launch):
         results += [(untracked(self._operands.slot(at)), new) for at, new in self._tensor_state.items()]
         if self.ratios is not None:
             results.append(([self.ratios[index] for index in self.indices], self._ratio))
+        if self.new_commons is not None:
+            results += [(list(own.unbind()), new) for own, new in zip(self.new_commons.T, self._commons, strict=True)]
         writes: Writes = []
         for targets, new in results:
             values = as_tensor(new, self._wide, self.device).to(targets[0].dtype).expand(len(targets))
@@ -209,13 +219,16 @@ class FallbackLaunch(Launch):
             shape, values = (shape[0], 1), values[:, :1] if values.dim() else values
         return values if values.shape == shape else values.expand(shape).contiguous()
 
-    def _joined(self, parts: Sequence[Sequence[Tensor]], is_norm: bool) -> Tensor:
-        """For each operand, the sum of its batches' shares."""
-        join: Callable[[Tensor], Tensor] = norms.join if is_norm else torch.sum
-        totals = [
-            own[0] if len(own) == 1 else join(torch.stack([*own, self._zeros(dtype=self._wide)])) for own in parts
-        ]
-        return torch.stack(totals)
+    def _share_of(self, values: Tensor, is_norm: bool, is_maximum: bool) -> Tensor:
+        if is_maximum:
+            return values.amax().to(self._wide)
+        return norms.measure(values, self._wide) if is_norm else values.sum(dtype=self._wide)
+
+    def _joined(self, parts: Sequence[Sequence[Tensor]], is_norm: bool, is_maximum: bool = False) -> Tensor:
+        """For each operand, the whole of its batches' shares."""
+        join: Callable[[Tensor], Tensor] = torch.amax if is_maximum else norms.join if is_norm else torch.sum
+        nothing = self._zeros(dtype=self._wide).fill_(-torch.inf if is_maximum else 0)
+        return torch.stack([own[0] if len(own) == 1 else join(torch.stack([*own, nothing])) for own in parts])
 
     def _zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)

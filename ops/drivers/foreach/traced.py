@@ -27,6 +27,7 @@ _ON_TENSORS: dict[str, Callable[..., Tensor]] = {
     ),
     # Only a slot's `init` takes these sums here, over a whole tensor. A step takes its sums batch by batch.
     "sum": torch.sum,
+    "largest": lambda x: x.amax() if x.numel() else x.sum(),
     "norm": lambda x: norms.norm_from(norms.measure(x, wide_dtype(x.device))).to(x.dtype) if x.numel() else x.sum(),
     "column_sum": lambda x: x.sum(-2, keepdim=True),
     "row_mean": lambda x: x.mean(-1, keepdim=True),

@@ -1,5 +1,6 @@
 """Binds tensors to the kernels of csrc/mps. torch checks nothing against the shader, so order and types matter."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import accumulate
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ....op_builder.optimizers import codegen
 from ....op_builder.optimizers.variants import Variant
-from ....rules.program import Program
+from ....rules.program import Measure, Program
 from ...tensors.rows import TILE, RowScratch, RowShape, narrowed, row_scratch, row_shape
 from ..base import Launch, Task
 from ..columns import Columns
@@ -81,10 +82,12 @@ class MetalLaunch(Launch):
             for each, shape, groups in zip(operands, self._shapes, self._groups, strict=True)
         ]
         self.column_sums = [scratch.column_sums for scratch in self._scratch]
-        self._all_sums = (
-            self._new(len(program.measures), len(operands), program.sum_width) if program.measures else None
-        )
-        self.sums = () if self._all_sums is None else self._all_sums.unbind()
+        shape = (len(program.measures), len(operands), program.sum_width)
+        self._all_sums = self._new(math.prod(shape) + len(operands) * len(program.commons))
+        self.sums = self._all_sums[: math.prod(shape)].view(shape).unbind()
+        if program.commons:
+            self.commons = self._all_sums[math.prod(shape) :].view(len(operands), -1)
+            self.new_commons = torch.empty_like(self.commons)
 
     def configure(self, settings: Sequence[Settings], step: int) -> None:
         self._settings, self._step = settings, step
@@ -96,24 +99,23 @@ class MetalLaunch(Launch):
 
     def grad_measures(self, control: Tensor | None) -> Tensor:
         sums = self._new(len(self._operands), self.program.sum_width)
-        for dispatch in self._summing("grad_norm", 0, control, sums, is_norm=(True,)):
+        for dispatch in self._summing("grad_norm", 0, control, sums, Measure((True,))):
             dispatch()
         return sums[:, 0]
 
     def tasks(self, index: int, control: Tensor | None) -> list[Task]:
         program = self.program
-        dispatches = self._counting(control) if index == 0 else []
+        dispatches = self._counting(control) if index == 0 and not program.continues_a_step else []
         if index < len(program.measures):
-            dispatches += self._summing(
-                f"measure{index}", index, control, self.sums[index], program.measures[index].is_norm
-            )
+            dispatches += self._summing(f"measure{index}", index, control, self.sums[index], program.measures[index])
             dispatches += self._for_each(f"bands{index}", index, control)
         else:
             dispatches += self._for_each("update", index, control, self.ratios)
             dispatches += self._for_each("columns", index, control)
             if "tensor_state" in self.library:
                 dispatches += [
-                    self._dispatch("tensor_state", at, 0, index, control) for at in range(len(self._operands))
+                    self._dispatch("tensor_state", at, 0, index, control, self.new_commons)
+                    for at in range(len(self._operands))
                 ]
         return dispatches
 
@@ -145,16 +147,16 @@ class MetalLaunch(Launch):
             dispatches.append(partial(count, *buffers, control is not None, len(batch), threads=1, group_size=1))
         return dispatches
 
-    def _summing(
-        self, role: str, index: int, control: Tensor | None, sums: Tensor, is_norm: Sequence[bool]
-    ) -> list[Task]:
+    def _summing(self, role: str, index: int, control: Tensor | None, sums: Tensor, measure: Measure) -> list[Task]:
         partials = self._new(max(1, self._bounds[-1]), self.program.sum_width)
         dispatches = self._for_each(role, index, control, partials)
-        norm_bits = sum(flag << term for term, flag in enumerate(is_norm))
-        for start in range(0, len(self._operands) if is_norm else 0, _TENSORS_PER_REDUCTION):
+        norm_bits = sum(flag << term for term, flag in enumerate(measure.is_norm))
+        for start in range(0, len(self._operands) if measure.is_norm else 0, _TENSORS_PER_REDUCTION):
             bounds = self._bounds[start : start + _TENSORS_PER_REDUCTION + 1]
             sizes = {"threads": (len(bounds) - 1) * THREADS, "group_size": THREADS}
-            dispatches.append(partial(self.library["reduce"], partials, sums[start:], bounds, norm_bits, **sizes))
+            dispatches.append(
+                partial(self.library["reduce"], partials, sums[start:], bounds, norm_bits, measure.maxima, **sizes)
+            )
         return dispatches
 
     def _for_each(self, role: str, index: int, control: Tensor | None, results: Tensor | None = None) -> list[Task]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ....formats import blocks
 from ....formats.masters import LOW_KEY, Mastered, Split
 from ....op_builder.optimizers.variants import Variant
-from ....rules.program import Program
+from ....rules.program import Program, trial_fraction
 from ...tensors.checks import HALF_DTYPES
 from ...tensors.norms import wide_dtype
 from ...tensors.rows import TILE, matrices_of
@@ -31,9 +31,11 @@ MakeLaunch = Callable[[Columns, Tensor | None], Launch]
 
 def disagreement(program: Program, variant: Variant, kernels: dict[str, object], device: torch.device) -> str | None:
     """The name of a result on which the kernels and the fallback differ, or None."""
+    # The kernels of a second stage find the step counted, where the fallback counts it again by itself.
+    counted = int(program.continues_a_step)
     for numbers in program.trial_numbers():
-        got = _results(program, variant, numbers, device, lambda *each: MetalLaunch(kernels, *each))
-        expected = _results(program, variant, numbers, _CPU, lambda *each: FallbackLaunch(None, *each))
+        got = _results(program, variant, numbers, device, counted, lambda *each: MetalLaunch(kernels, *each))
+        expected = _results(program, variant, numbers, _CPU, 0, lambda *each: FallbackLaunch(None, *each))
         if isinstance(variant.weights, Mastered):
             # The last bit of a master decides its parameter's rounding noise.
             expected["param"] = variant.weights.param_of(got["master"], _MASTER_KEY)
@@ -54,10 +56,17 @@ def _agree(got: Tensor, expected: Tensor) -> bool:
 
 
 def _results(
-    program: Program, variant: Variant, numbers: tuple[float, ...], device: torch.device, make_launch: MakeLaunch
+    program: Program,
+    variant: Variant,
+    numbers: tuple[float, ...],
+    device: torch.device,
+    counted: int,
+    make_launch: MakeLaunch,
 ) -> dict[str, Tensor]:
     """The results of a step that is unscaled and clipped, and then of one that is skipped."""
     operands, record = _operands(program, variant, device), torch.zeros(2, dtype=wide_dtype(device), device=device)
+    for each in operands:
+        each.state["step"].add_(counted)
     ratios = torch.ones(len(operands), dtype=torch.float32, device=device)
     lr = torch.tensor(0.7193, dtype=torch.float32, device=device)
     for overflowed in (0.0,) if variant.output else (0.0, 1.0):  # The operators that have an output never skip.
@@ -65,6 +74,9 @@ def _results(
         launch.configure([Settings(lr, 1.3719, {(program, False): numbers})], 0)
         unscaling, scaling = (record.new_tensor([0.5, skip]) for skip in (0.0, overflowed))
         control = launch.clip(launch.grad_measures(unscaling), 11.3, scaling, record)
+        for commons in (launch.commons, launch.new_commons) if program.commons else ():
+            assert commons is not None
+            commons.copy_(torch.tensor([trial_fraction(at) for at in range(len(program.commons))], device=_CPU))
         for index in range(len(program.measures) + 1):
             for task in launch.tasks(index, control):
                 task()

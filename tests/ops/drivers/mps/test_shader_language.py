@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.metal.language import needs_libclang, parse
 
+from opforge.catalog import ENTRIES
 from opforge.op_builder import FusedAdamBuilder, OptimizerBuilder, SparseAdamBuilder
 from opforge.op_builder.optimizers import codegen
 from opforge.op_builder.registry import own_builders
@@ -16,6 +17,11 @@ from opforge.rules import cpp
 
 BUILDERS = [cls for cls in own_builders() if issubclass(cls, OptimizerBuilder) and cls.BACKEND is None]
 every_builder = pytest.mark.parametrize("builder", [cls() for cls in BUILDERS], ids=lambda builder: builder.name)
+
+
+def is_like_another(builder):
+    """Of the catalog's rules, only Prodigy has something that no other has: slots for the whole optimizer."""
+    return builder.name != "fused_prodigy" and builder.name in {entry.op for entry in ENTRIES}
 
 
 def variants_of(builder, program):
@@ -35,7 +41,9 @@ def plain_shader(builder):
 @needs_libclang
 @every_builder
 @pytest.mark.parametrize("version", [300, 310])
-@pytest.mark.thorough_if(lambda builder, version: version == 300 and builder.name != "fused_adam")
+@pytest.mark.thorough_if(
+    lambda builder, version: (version == 300 and builder.name != "fused_adam") or is_like_another(builder)
+)
 def test_every_variant_is_valid_and_has_the_kernels_that_the_host_calls(builder, version):
     for program in builder.programs(prebuilt=True):
         variants = variants_of(builder, program)
@@ -44,6 +52,7 @@ def test_every_variant_is_valid_and_has_the_kernels_that_the_host_calls(builder,
 
 
 @every_builder
+@pytest.mark.thorough_if(is_like_another)
 def test_every_variant_compiles_and_passes_its_self_check(metal, builder, thorough):
     library, programs = Library(builder), builder.programs(prebuilt=True)
     wanted = [

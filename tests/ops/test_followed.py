@@ -1,0 +1,268 @@
+"""The catalog's optimizers against their own packages, element by element, and under the shared options."""
+
+import copy
+import io
+
+import pytest
+import torch
+from support.backends import needs_cuda
+from support.checking import assert_same_bits, everything, exact
+from support.peers import MODES, USUAL, Followed, over
+from transformers.optimization import AdafactorSchedule
+
+from opforge import ops
+
+pytestmark = pytest.mark.filterwarnings("ignore:You are using weight_decay")
+SHAPES = [(40, 33), (6, 50), (33,), (), (3, 5), (36, 8, 1, 1), (8, 34, 3, 3), (48, 16, 3, 3)]
+PRODIGY, PRODIGY_PLUS = (next(each for each in USUAL if each.id == name) for name in ("prodigy", "prodigy_plus"))
+WITH_NORMUON = [*USUAL, Followed("normuon", "NorMuon", {"lr": 0.02})]
+
+
+def problem(device="cpu", dtype=torch.float32, shapes=SHAPES):
+    """Weights, of which one tensor begins at 0 as an adapter's does."""
+    generator = torch.Generator().manual_seed(0)
+    starts = [torch.randn(shape, generator=generator).bfloat16() * (at != 1) for at, shape in enumerate(shapes)]
+    return [torch.nn.Parameter(each.to(device, dtype)) for each in starts]
+
+
+def groups_of(params):
+    return [{"params": params[:3], "weight_decay": 0.05}, {"params": params[3:], "weight_decay": 0.0}]
+
+
+def give_gradients(params, step):
+    """Those of a noisy bowl, so that they follow the weights."""
+    targets, noise = torch.Generator().manual_seed(1), torch.Generator().manual_seed(100 + step)
+    for param in params:
+        pull = torch.randn(param.shape, generator=targets) + 0.3 * torch.randn(param.shape, generator=noise)
+        param.grad = (param.detach() - pull.to(param)) * (4 if step == 20 else 1)
+
+
+def train(optimizer, steps, first=0):
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    for step in range(first, first + steps):
+        give_gradients(params, step)
+        optimizer.step()
+        for group in optimizer.param_groups if step == 9 else ():
+            group["lr"] = group["lr"] and group["lr"] * 0.8
+    return [exact(param) for param in params]
+
+
+def assert_moved_alike(actual, expected, starts, share=2e-4):
+    """Each element is held to a share of the farthest that any in its tensor has moved."""
+    for own, theirs, start in zip(actual, expected, starts, strict=True):
+        moved = float((theirs - exact(start)).abs().max())
+        torch.testing.assert_close(own, theirs, rtol=3e-6, atol=share * moved)
+
+
+def through_a_file(checkpoint):
+    torch.save(checkpoint, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), map_location="cpu")
+
+
+@over(USUAL + MODES)
+@pytest.mark.thorough_if(lambda backend, followed: backend.is_stand_in and followed.id != "prodigy")
+def test_each_element_follows_the_package(backend, followed):
+    # In float64 no package keeps any state in 16 bits.
+    theirs = followed.make(groups_of(problem(dtype=torch.float64)), followed.theirs)
+    ours = followed.make(groups_of(problem(backend.device)))
+    steps = 12 if backend.is_stand_in else 30
+    assert_moved_alike(train(ours, steps), train(theirs, steps), problem())
+    # Factoring a convolution along its first two dimensions needs the fallback.
+    is_mixed = followed.name == "ProdigyPlusScheduleFree" and followed.keywords.get("factored", True)
+    assert ours.backends == {backend.name, *["foreach"] * is_mixed}
+    for own, other in zip(ours.param_groups, theirs.param_groups, strict=True):
+        if "d" in other:
+            assert float(own["d"]) == pytest.approx(other["d"], rel=2e-4) and other["d"] > 1.5 * other["d0"]
+    if hasattr(ours, "eval"):
+        ours.eval(), theirs.eval()
+        assert_moved_alike(train(ours, 0), train(theirs, 0), problem())
+
+
+@over(USUAL + MODES)
+def test_the_packages_checkpoint_goes_on_here(followed):
+    theirs = followed.make(groups_of(params := problem(dtype=torch.float64)), followed.theirs)
+    starts = train(theirs, 14)
+    ours = followed.make(groups_of([torch.nn.Parameter(each.detach().float()) for each in params]))
+    ours.load_state_dict(through_a_file(theirs.state_dict()))
+    assert_moved_alike(train(ours, 10, 14), train(theirs, 10, 14), starts)
+
+
+@over(USUAL)
+def test_a_checkpoint_of_another_algorithm_is_refused_both_ways(followed):
+    theirs, adamw = followed.make(problem(), followed.theirs), torch.optim.AdamW(problem())
+    train(theirs, 2), train(adamw, 2)
+    with pytest.raises(ValueError, match="checkpoint"):
+        followed.make(problem()).load_state_dict(adamw.state_dict())
+    with pytest.raises(ValueError, match="checkpoint"):
+        ops.AdamW(problem()).load_state_dict(theirs.state_dict())
+
+
+COMPACT = {"state_dtype": "int8", "master_bits": 24, "min_8bit_size": 200, "max_grad_norm": 30.0, "ema_decay": 0.9}
+
+
+@over(WITH_NORMUON)
+@pytest.mark.parametrize("options", [{}, COMPACT], ids=["default", "compact"])
+@pytest.mark.thorough_if(lambda backend: backend.is_stand_in or backend.id == "gpu_foreach")
+def test_resuming_and_copying_give_the_same_bits(backend, followed, options):
+    def make():
+        return followed.make(groups_of(problem(backend.device, torch.bfloat16, [(8, 128), *SHAPES[2:6]])), **options)
+
+    whole, resumed = make(), make()
+    train(whole, 7)
+    twin, checkpoint = copy.deepcopy(whole), through_a_file(whole.state_dict())
+    for own, saved in zip(
+        *([p for it in each.param_groups for p in it["params"]] for each in (resumed, whole)), strict=True
+    ):
+        own.data.copy_(saved)
+    resumed.load_state_dict(checkpoint)
+    for each in (whole, twin, resumed):
+        train(each, 4, 7)
+    assert backend.name in whole.backends
+    assert_same_bits([everything(twin), everything(resumed)], [everything(whole)] * 2)
+
+
+@over(WITH_NORMUON)
+@pytest.mark.thorough_if(lambda backend, followed: backend.is_stand_in and followed != PRODIGY)
+def test_a_skipped_step_leaves_no_trace(backend, followed):
+    def run(skips):
+        optimizer = followed.make(params := problem(backend.device, shapes=SHAPES[:4]), max_grad_norm=1e9)
+        train(optimizer, 3)
+        if skips:
+            params[2].grad[0] = torch.nan
+            optimizer.step()
+        train(optimizer, 3, 3)
+        return everything(optimizer), float(optimizer.param_groups[0].get("d", 0))
+
+    assert_same_bits(run(skips=True), run(skips=False))
+
+
+@over([each for each in WITH_NORMUON if each != PRODIGY])
+def test_stepping_in_backward_gives_the_same_weights(followed):
+    def run(**options):
+        optimizer = followed.make(groups_of(params := problem(shapes=SHAPES[:6])), **options)
+        for _ in range(15):
+            sum((param - 1).square().sum() for param in params).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return [exact(param) for param in params], [float(group.get("d", 0)) for group in optimizer.param_groups]
+
+    torch.testing.assert_close(run(step_in_backward=True, bucket_bytes=1000), run(), rtol=1e-6, atol=1e-6)
+
+
+def test_prodigy_refuses_to_step_in_backward():
+    with pytest.raises(ValueError, match="needs a sum over all parameters"):
+        ops.Prodigy(problem(), step_in_backward=True)
+
+
+@over(WITH_NORMUON)
+@pytest.mark.thorough_if(lambda followed: followed.id not in ("prodigy", "came", "adan"))
+def test_8_bit_state_follows_fp32_beside_dead_and_outlying_elements(followed):
+    def run(**options):
+        generator = torch.Generator().manual_seed(0)
+        target, sizes = torch.randn(2, 64, 128, generator=generator)
+        sizes = (sizes * 1.5).exp() * 1e-3
+        sizes[:, ::7], sizes[::9, 3] = 0, 1.0
+        optimizer = followed.make([param := torch.nn.Parameter(torch.zeros(64, 128))], **options)
+        for step in range(1500):
+            param.grad = sizes * (param.detach() - target + 2 * torch.randn(64, 128, generator=generator))
+            param.grad[:, 5] *= step < 100
+            optimizer.step()
+        assert optimizer.backends == {"cpu"}
+        return param.detach(), float((sizes * (param.detach() - target).square()).sum()), optimizer.param_groups[0]
+
+    (weights, loss, group), (fp32_weights, fp32_loss, fp32_group) = run(state_dtype="int8"), run()
+    assert loss < 1.1 * fp32_loss and weights.abs().max() < 1.2 * fp32_weights.abs().max()
+    assert float(group.get("d", 1)) == pytest.approx(float(fp32_group.get("d", 1)), rel=0.1)
+    assert_same_bits(weights[:, ::7] == 0, fp32_weights[:, ::7] == 0)
+
+
+@over([PRODIGY, PRODIGY_PLUS])
+@pytest.mark.parametrize("options", [{}, {"master_bits": 24, "state_dtype": "int8"}], ids=["default", "compact"])
+def test_d_on_bf16_weights_follows_that_on_fp32(followed, options):
+    def d_on(dtype, **options):
+        train(optimizer := followed.make(problem(dtype=dtype, shapes=[(128, 256)] * 2), d0=1e-6, **options), 150)
+        return float(optimizer.param_groups[0]["d"])
+
+    assert 0.5 < d_on(torch.bfloat16, **options) / d_on(torch.float32) < 2
+
+
+def test_prodigys_8_bit_state_takes_about_8_bytes():
+    train(optimizer := ops.Prodigy(params := problem(shapes=[(128, 256)]), state_dtype="int8"), 1)
+    assert sum(each.nbytes for each in optimizer.state[params[0]].values()) / params[0].numel() < 8.2
+
+
+def test_d_can_be_logged_assigned_and_joined():
+    optimizer, logged = PRODIGY.make(params := problem(shapes=SHAPES[:3])), []
+    assert optimizer.param_groups[0]["d"] == 1e-4
+    for step in range(8):
+        train(optimizer, 1, step)
+        logged.append(optimizer.param_groups[0]["d"])
+    assert float(logged[0]) == 1e-4 < logged[-1] and type(optimizer.state_dict()["param_groups"][0]["d"]) is float
+    optimizer.add_param_group({"params": problem(shapes=[(5,)]), "lr": 0.0})
+    assert optimizer.param_groups[1]["d"] == logged[-1]
+    optimizer.param_groups[0].update(d=0.5, d_max=0.5)
+    *_, frozen = train(optimizer, 1, 8)
+    assert [float(group["d"]) for group in optimizer.param_groups] == [0.5, 0.5]
+    assert_same_bits(frozen, exact(problem(shapes=[(5,)])[0]))
+    with pytest.raises(ValueError, match="the same d_coef"):
+        ops.Prodigy([{"params": params[:1]}, {"params": params[1:], "d_coef": 2.0}])
+
+
+def test_prodigy_counts_only_parameters_with_a_gradient_and_waits_out_a_rate_of_zero(backend):
+    def run(cls, params):
+        optimizer = PRODIGY.make(params, cls, use_bias_correction=True, d0=0.01)
+        for step in range(10):
+            optimizer.param_groups[0]["lr"] = min(1.0, step / 3)
+            give_gradients(params, step)
+            params[step % 3].grad = None
+            optimizer.step()
+        return [exact(param) for param in params]
+
+    starts = problem(shapes=SHAPES[:3])
+    expected = run(PRODIGY.theirs, problem(dtype=torch.float64, shapes=SHAPES[:3]))
+    assert_moved_alike(run(ops.Prodigy, problem(backend.device, shapes=SHAPES[:3])), expected, starts)
+
+
+@pytest.mark.parametrize(
+    "mode", [{"use_speed": True}, {"eps": None}, {"use_schedulefree": False}, {"fused_back_pass": True}]
+)
+def test_the_other_modes_of_prodigy_plus_are_refused_by_name(mode):
+    with pytest.raises(ValueError, match=next(iter(mode))):
+        ops.ProdigyPlusScheduleFree(problem(), **mode)
+
+
+def test_transformers_schedule_reads_the_rate_of_our_adafactor():
+    def rates(cls):
+        optimizer = cls(problem(shapes=SHAPES[:1]), warmup_init=True)
+        schedule = AdafactorSchedule(optimizer)
+        train(optimizer, 3)
+        return list(map(float, schedule.get_lr()))
+
+    assert rates(ops.TransformersAdafactor) == pytest.approx(rates(USUAL[-1].theirs), rel=1e-5)
+
+
+def test_the_names_that_people_try_first():
+    assert (ops.Lion, ops.LAMB, ops.LARS) == (ops.FusedLion, ops.FusedLamb, ops.FusedLARS)
+
+
+@needs_cuda
+@over([PRODIGY, PRODIGY_PLUS])
+def test_a_step_waits_for_nothing_and_can_be_replayed(followed):
+    def make():
+        optimizer = followed.make(groups_of(params := problem("cuda", shapes=SHAPES[:5])))
+        train(optimizer, 2)
+        return optimizer, params
+
+    (eager, _), (replayed, _) = make(), make()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(6):
+            eager.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed.step()
+    for _ in range(6):
+        graph.replay()
+    assert_same_bits(everything(replayed), everything(eager))
+    assert replayed.param_groups[1]["d"] == eager.param_groups[1]["d"] > followed.keywords["d0"]
