@@ -52,7 +52,7 @@ def test_every_variant_is_valid_and_has_the_kernels_that_the_host_calls(builder,
 
 
 @every_builder
-@pytest.mark.thorough_if(is_like_another)
+@pytest.mark.thorough_if.with_args(is_like_another)
 def test_every_variant_compiles_and_passes_its_self_check(metal, builder, thorough):
     library, programs = Library(builder), builder.programs(prebuilt=True)
     wanted = [
