@@ -52,6 +52,7 @@ class Followed(NamedTuple):
 
 
 _FIXED_RATE = {"lr": 0.01, "relative_step": False, "scale_parameter": False}
+_NO_TRITON = {"triton": False}  # Where Triton is installed, optimi would use it even for CPU tensors.
 _SLOW_PRODIGY = {"decouple": False, "use_bias_correction": True, "safeguard_warmup": True, "growth_rate": 1.5}
 USUAL = [
     Followed("adan", "Adan", {"lr": 0.01}),
@@ -60,7 +61,7 @@ USUAL = [
     Followed("prodigy", "Prodigy", {"d0": 1e-4}),
     Followed("prodigy_plus", "ProdigyPlusScheduleFree", {"d0": 1e-3}),
     Followed("radam_schedule_free", "RAdamScheduleFree", {"lr": 0.1}),
-    Followed("stable_adamw", "StableAdamW", {"lr": 0.01}),
+    Followed("stable_adamw", "StableAdamW", _NO_TRITON | {"lr": 0.01}),
     Followed("adafactor", "TransformersAdafactor", {}),
 ]
 MODES = [
@@ -82,7 +83,7 @@ MODES = [
         {"d0": 1e-3, "prodigy_steps": 12, "schedulefree_c": 20, "d_limiter": False, "use_stableadamw": False},
     ),
     Followed("radam_sgd_phase", "RAdamScheduleFree", {"lr": 0.1, "silent_sgd_phase": False, "r": 0.5}),
-    Followed("stable_adamw_decoupled", "StableAdamW", {"lr": 0.01, "decouple_lr": True, "max_lr": 2.0}),
+    Followed("stable_adamw_decoupled", "StableAdamW", _NO_TRITON | {"lr": 0.01, "decouple_lr": True, "max_lr": 2.0}),
     Followed("adafactor_as_in_the_trainer", "TransformersAdafactor", _FIXED_RATE),
     Followed("adafactor_momentum", "TransformersAdafactor", {"beta1": 0.8, "warmup_init": True, "decay_rate": -0.5}),
 ]
