@@ -39,6 +39,11 @@ class Iteration(NamedTuple):
     """The least norm, if the matrices have yet to be divided by theirs."""
 
 
+def is_a_stack(ndim: int, flatten: bool | None) -> bool:
+    """Whether a tensor is a stack of matrices, and not one matrix with a row for each index of its first dimension."""
+    return ndim > 2 and (ndim == 3 if flatten is None else not flatten)
+
+
 def orthogonalize(
     x: Any,
     coefficients: Any = (3.4445, -4.775, 2.0315),
@@ -59,8 +64,7 @@ def orthogonalize(
         flatten: whether a tensor is one matrix, with a row for each index of its first dimension, or a stack of
             matrices. By default only a tensor of 3 dimensions is a stack.
     """
-    ndim = current("orthogonalize").read_ndim()
-    is_stacked = ndim > 2 and (ndim == 3 if flatten is None else not flatten)
+    is_stacked = is_a_stack(current("orthogonalize").read_ndim(), flatten)
     if isinstance(coefficients, str) and coefficients.lower() == "polar_express":
         coefficients = POLAR_EXPRESS
     is_a_list = isinstance(coefficients, tuple | list) and all(isinstance(it, tuple | list) for it in coefficients)

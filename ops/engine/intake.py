@@ -187,8 +187,6 @@ def _operands(parameter: Parameter, position: int, entry: Mapping[str, Any], gra
         state = {key: each.permute(order) if each.dim() == len(order) else each for key, each in state.items()}
         param, values = param.detach().permute(order), values.permute(order)
         whole_shape = param.shape
-    # The columns of a tensor that is taken as one matrix are cut wherever its first dimension is.
-    is_flattened = isinstance(program, StagedProgram) and not program.stacked
     return make_operands(
         *(program, variant, param, values, state),
         runs_on=parameter.runs_on,
@@ -198,7 +196,8 @@ def _operands(parameter: Parameter, position: int, entry: Mapping[str, Any], gra
         rows=grad.rows,
         ids=grad.ids,
         transient=grad.is_derived or order is not None,
-        groups=(shard.groups, shard.groups if is_flattened else shard.column_groups),
+        # The columns of a tensor that is taken as one matrix are cut wherever its first dimension is.
+        groups=(shard.groups, shard.groups if parameter.is_flattened else shard.column_groups),
         whole_shape=whole_shape,
         batch=parameter.all.batches[parameter.position] if isinstance(program, StagedProgram) else None,
         keys=(key_of(seed, parameter.position, shard.number), key_of(seed)) if variant.is_stochastic else (0, 0),

@@ -96,7 +96,7 @@ class Parameter:
         return order
 
     @property
-    def _is_flattened(self) -> bool:
+    def is_flattened(self) -> bool:
         """Whether it is taken as one matrix, with a row for each index of its first dimension."""
         return isinstance(self.program, StagedProgram) and not self.program.stacked
 
@@ -217,20 +217,20 @@ class Parameter:
             return ()
         if len(shape) == 1 or (per == "row" and self.layout.holds_tables):
             return shape[:1] if per == "row" else (1,)
-        if self._is_flattened:
+        if self.is_flattened:
             return (shape[0], *[1] * (len(shape) - 1)) if per == "row" else (1, *shape[1:])
         averaged = self._matrix_dims[per == "row"]
         return tuple(1 if dim == averaged else size for dim, size in enumerate(shape))
 
     def _placement(self, per: str) -> Any:
         if per == "column":
-            return sharding.placement_without(self.tensor, 0 if self._is_flattened else max(0, self.tensor.dim() - 2))
+            return sharding.placement_without(self.tensor, 0 if self.is_flattened else max(0, self.tensor.dim() - 2))
         return None if per == "tensor" else sharding.placement_of(self.tensor)
 
     def rows(self) -> Rows:
         shape: Sequence[int] = sharding.local(self.tensor).shape
         shape = shape if (order := self.order) is None else [shape[dim] for dim in order]
-        rows = (table_of if self.layout.holds_tables or self._is_flattened else matrices_of)(shape)
+        rows = (table_of if self.layout.holds_tables or self.is_flattened else matrices_of)(shape)
         sharding.require_whole_rows(self.label, self.tensor, rows.dims)
         return rows
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..definition import rule
 from ..functions import column_mean, lerp, maximum, mean, row_mean, rsqrt, sqrt, where
-from ..staged import orthogonalize
+from ..staged import is_a_stack, orthogonalize
 from ..state import Slot
 
 _USUAL = (3.4445, -4.775, 2.0315)
@@ -81,8 +81,7 @@ def normuon(
     of_neuron = 1 / (sqrt(variance) + 1e-10)
 
     def over_the_matrix(x: Any) -> Any:
-        is_a_stack = s.ndim > 2 and (s.ndim == 3 if flatten is None else not flatten)
-        return column_mean(row_mean(x)) if is_a_stack else mean(x)
+        return column_mean(row_mean(x)) if is_a_stack(s.ndim, flatten) else mean(x)
 
     size = where(match_rms_adamw, 0.2, sqrt(over_the_matrix(squares)) * _spectral_scale(s, unclamped, transposed))
     scale = size * rsqrt(maximum(over_the_matrix(squares * of_neuron**2), 1e-30))
