@@ -15,13 +15,15 @@ class Entry(NamedTuple):
     """The module in opforge/rules/builtin, and the name there."""
     replaces: str | None = None
     """The class that `opforge run` turns into ours, in a module that exports it."""
+    steps_vectors_by_adamw: bool = False
+    """Its builder then holds AdamW's kernels too, as Muon's does."""
 
 
 ENTRIES = (
     Entry("Adan", "fused_adan", "adam_variants:adan", "timm.optim:Adan"),
     Entry("ADOPT", "fused_adopt", "adam_variants:adopt", "timm.optim:Adopt"),
     Entry("CAME", "fused_came", "factored:came", "came_pytorch:CAME"),
-    Entry("NorMuon", "fused_normuon", "muon:normuon"),
+    Entry("NorMuon", "fused_normuon", "muon:normuon", steps_vectors_by_adamw=True),
     Entry("Prodigy", "fused_prodigy", "prodigy:prodigy", "prodigyopt:Prodigy"),
     Entry(
         "ProdigyPlusScheduleFree",

@@ -11,7 +11,7 @@ from ..op_builder import FusedAdamBuilder, FusedMuonBuilder
 from ..rules.builtin.adam import DecayMode
 from ..rules.builtin.muon import normuon
 from ..rules.definition import TracedRule
-from ..rules.staged import MOST_STEPS, POLAR_EXPRESS, Triple
+from ..rules.staged import MOST_STEPS, POLAR_EXPRESS, Triple, names_polar_express
 from .optimizer import FusedOptimizer
 from .options import hyperparameters
 from .options.family import Binding, Family
@@ -117,9 +117,9 @@ class Muon(FusedOptimizer):
             "unclamped": scaling == "spectral_unclamped",
             "transposed": switch("transposed", group.get("transposed", False)),
         }
-        iterations = _coefficients(group)
+        iterations, steps = _coefficients(group)
         flatten = None if group.get("flatten") is None else switch("flatten", group["flatten"])
-        values |= {"iterations": iterations or None, "ns_steps": len(iterations), "flatten": flatten}
+        values |= {"iterations": iterations, "ns_steps": steps, "flatten": flatten}
         values["cautious_weight_decay"] = switch("cautious_weight_decay", group.get("cautious_weight_decay", False))
         return values | hyperparameters.switches(group, "nesterov") | scale
 
@@ -175,12 +175,12 @@ def _uses_muon(group: Group) -> bool:
     return switch("use_muon", group.get("use_muon", True))
 
 
-def _coefficients(group: Group) -> tuple[Triple, ...]:
-    """One triple for each iteration."""
+def _coefficients(group: Group) -> tuple[tuple[Triple, ...], int]:
+    """The iterations' triples, and their count. `orthogonalize` repeats the last triple."""
     steps, given = number("ns_steps", group["ns_steps"], high=MOST_STEPS), group["ns_coefficients"]
     if not steps.is_integer():
         raise ValueError(f"ns_steps must be a whole number, but got {group['ns_steps']!r}")
-    if isinstance(given, str) and given.lower().replace("-", "_").replace(" ", "_") == "polar_express":
+    if names_polar_express(given):
         given = POLAR_EXPRESS[: max(1, int(steps))]
     try:
         given = given.tolist() if hasattr(given, "tolist") else list(given)
@@ -193,4 +193,4 @@ def _coefficients(group: Group) -> tuple[Triple, ...]:
         ) from None
     if len(triples) > max(1, steps):
         raise ValueError(f"ns_coefficients has {len(triples)} triples, but ns_steps is {steps:g}. Make them equal.")
-    return tuple(triples[min(at, len(triples) - 1)] for at in range(int(steps)))
+    return tuple(triples), int(steps)

@@ -118,11 +118,12 @@ class Prodigy(FusedOptimizer):
         return values | {"growth_rate": growth, "has_momentum": bool(group["betas"][0])}
 
 
-def _two_largest(shape: Sequence[int]) -> tuple[int, int] | None:
+def _two_largest(shape: Sequence[int]) -> tuple[int, ...] | None:
     if len(shape) < 2 or max(shape) < _PLUS_FACTORS_FROM:
         return None
     first, second = sorted(sorted(range(len(shape)), key=shape.__getitem__)[-2:])
-    return first, second
+    is_stacked = shape[first] > shape[second] and second - 1 > first and shape[second - 1] > 1
+    return (second - 1, first, second) if is_stacked else (first, second)
 
 
 def _none(shape: Sequence[int]) -> None:

@@ -93,3 +93,10 @@ def backend(request):
 def native(request):
     with request.param.active():
         yield request.param
+
+
+@pytest.fixture
+def tabled(native):
+    if native.name == "mps":
+        pytest.skip("Metal keeps no table, and dispatches each tensor apart")
+    return native

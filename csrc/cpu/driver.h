@@ -3,7 +3,7 @@
 
 namespace opforge {
 #include "dense.h"
-#include "rows.h"
+#include "row_blocks.h"
 OPFORGE_INLINE_TO_HERE
 
 // The caller passes torch_parallel_for, of torch's stable C interface. So the driver shares torch's threads on every

@@ -52,6 +52,19 @@ OPFORGE_MASKED_MOVES(Bytes, u8, "vmovdqu8")
 static inline Bits zero_extend(Halves raw) { OPFORGE_INSTRUCTION("vpmovzxwd", Bits, raw); }
 static inline Bits as_upper_halves(Halves raw) { return zero_extend(raw) << 16; }
 
+// In a narrow matrix, such as the 3x3 of a convolution, every vector is a tail.
+#ifndef __SANITIZE_ADDRESS__
+static inline Bits first_lanes(int count) { return (Bits)(lane_numbers() < u32(count)); }
+
+static inline void load_first(Floats& raw, const float* from, int count, int) {
+    __asm__("vmaskmovps %1, %2, %0" : "=x"(raw) : "m"(*(const float(*)[LANES])from), "x"(first_lanes(count)));
+}
+
+static inline void store_first(float* to, Floats raw, int count, int) {
+    __asm__("vmaskmovps %1, %2, %0" : "+m"(*(float(*)[LANES])to) : "x"(raw), "x"(first_lanes(count)));
+}
+#endif
+
 // Gathers the bytes within each 128-bit lane, then joins the lanes.
 static inline Halves upper_halves(Bits bits) {
     const Bits sources = {0x07060302, 0x0f0e0b0a, 0, 0, 0x07060302, 0x0f0e0b0a, 0, 0};

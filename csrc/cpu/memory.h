@@ -8,6 +8,9 @@ struct Tail {
     int lanes;
 };
 
+static inline int lanes_in(Whole) { return LANES; }
+static inline int lanes_in(Tail tail) { return tail.lanes; }
+
 template <class S> static inline typename S::Raw load(const void* base, i64 at, Whole) {
     typename S::Raw raw;
     __builtin_memcpy(&raw, static_cast<const typename S::Stored*>(base) + at, sizeof raw);
@@ -78,7 +81,15 @@ template <class F, class Span> struct SlotSource {
     Span span;
 
     template <int SLOT> auto raw() const { return load<SlotOf<F, SLOT>>(t.state[SLOT], at, span); }
-    template <int SLOT> u32 header() const { return t.headers[SLOT][u64(at) / BLOCK]; }
+    template <int SLOT> auto header() const {
+        const u32* headers = t.headers[SLOT];
+        if constexpr (F::ROWS) {  // A row starts anywhere, so its vectors may reach into a second block.
+            const u64 last = u64(at + lanes_in(span) - 1) / BLOCK;
+            return lane_numbers() < u32(last * BLOCK - at) ? Bits() + headers[u64(at) / BLOCK] : Bits() + headers[last];
+        } else {
+            return headers[u64(at) / BLOCK];
+        }
+    }
 };
 
 // Reads the weights and the elements' state.

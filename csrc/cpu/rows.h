@@ -1,6 +1,5 @@
 // Measures or updates one chunk of a tensor's positions (common/rows.h), a row at a time.
 #pragma once
-#include "blocks.h"
 #include "sums.h"
 
 template <class F> struct RowChunk {
@@ -55,7 +54,7 @@ template <class F> struct RowChunk {
             if (!__builtin_expect(is_single, 1)) return summed_grad(row.run, column, span);
             return Number() + load_number<F, typename F::Grad>(grad, single + column, span);
         };
-        auto run = [&](i64 at, auto span) {
+        each_vector<AGAIN>(first, first + shape.width, [&](i64 at, auto span) {
             const i64 column = at - first, in_matrix = row.matrix * shape.width + column;
             Vector v = of_row;
             read<F, READS>(v, c, tensor, at, span);
@@ -70,16 +69,7 @@ template <class F> struct RowChunk {
             write<F, WRITES>(v, c, tensor, at, span);
             OPFORGE_COLUMN_SLOTS(if (has(WRITES, STATE << SLOT)) store<Sums>(tensor.state[SLOT], in_matrix, v.state[SLOT], span));
             use(v, column, span);
-            return v;
-        };
-        // The host sends only tensors whose rows are whole blocks.
-        if constexpr (writes_blocks<F>(WRITES)) {
-            update_blocks<F, WRITES>(c, tensor, first, first + shape.width, [&](i64 begin, i64 end, auto keep) {
-                each_vector(begin, end, [&](i64 at, auto span) { keep(at, span, run(at, span)); });
-            });
-        } else {
-            each_vector<AGAIN>(first, first + shape.width, run);
-        }
+        });
     }
 
     // Returns the values that all of a row's elements share: its state and its means.

@@ -14,7 +14,7 @@ template <class F, int LENGTH, int PACKS> struct BlockTeam {
         i64 first;
         Packs<F, LENGTH>* packs;
         const Tensor& t;
-        const void* grad;  // Only a dense kernel gives the gradient's address.
+        const void* grad;
         typename F::Scalar grad_factor;
 
         u32 first_index() const { return u32(first); }
@@ -51,8 +51,7 @@ template <class F, int LENGTH, int PACKS> struct BlockTeam {
             }
         }
 
-        float seldom_grad(BlockShare<LENGTH * PACKS>* share, int item) const {
-            if constexpr (F::ROWS) return share->grads[item];
+        float seldom_grad(BlockShare<LENGTH * PACKS>*, int item) const {
             return float(F::Grad::template decode<typename F::Scalar>(reread<typename F::Grad::Stored>(grad, item)) * grad_factor);
         }
     };
@@ -70,7 +69,7 @@ template <class F, int LENGTH, int PACKS> struct BlockTeam {
     }
 
     // Stores the headers, and leaves the codes in the packs. Every thread of the warp must call it.
-    template <int WRITES> void encode(Packs<F, LENGTH>* packs, const Prepared<F>& c, const Tensor& t, const void* grad = nullptr) {
+    template <int WRITES> void encode(Packs<F, LENGTH>* packs, const Prepared<F>& c, const Tensor& t, const void* grad) {
         encode_block<F, WRITES>(&share, c, Workers{first, packs, t, grad, c.grad_factor});
         __syncwarp();  // After this, every member has read the old headers.
         OPFORGE_ELEMENT_SLOTS(if constexpr (has(WRITES, STATE << SLOT) && SlotOf<F, SLOT>::BLOCKED) {

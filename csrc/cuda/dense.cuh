@@ -13,18 +13,27 @@ template <class F> constexpr int widest_operand() {
     return widest;
 }
 
+// The elements of a program without rows share no values. row_blocks.cuh has the other walk.
+template <class Scalar> struct Unrelated {
+    static void start_at(i64) {}
+    static Values<Scalar> shared_values() { return {}; }
+    static void finish(const Values<Scalar>&) {}
+};
+
 // Runs the pass on a pack's elements, and calls use(values, lane) for each.
-template <class F, class Pass, bool AGAIN, int LENGTH, class Use>
-static inline void run_pack(const Prepared<F>& c, Packs<F, LENGTH>& packs, i64 at, Use use) {
+template <class F, class Pass, bool AGAIN, int LENGTH, class Use, class Walk = Unrelated<typename F::Scalar>>
+static inline void run_pack(const Prepared<F>& c, Packs<F, LENGTH>& packs, i64 at, Use use, Walk walk = {}) {
     typedef typename F::Scalar Scalar;
     constexpr int READS = int(Pass::READS) | (AGAIN ? int(Pass::WRITES) : 0), WRITES = AGAIN ? 0 : int(Pass::WRITES);
+    walk.start_at(at);
     OPFORGE_UNROLL
     for (int lane = 0; lane < LENGTH; ++lane) {
-        Values<Scalar> v = {};
+        Values<Scalar> v = walk.shared_values();
         packs.template decode<READS>(v, c, lane);
         if (has(READS, GRAD)) v.grad = F::Grad::template decode<Scalar>(packs.grad[lane]) * c.grad_factor;
         v = Pass::run(c.rule, v, AGAIN);
         use(v, lane);
+        walk.finish(v);
         packs.template encode<WRITES>(v, c, lane, u32(at) + lane);
     }
 }
@@ -69,13 +78,12 @@ static inline void each_element(const Prepared<F>& c, const Tensor& t, const voi
     }
 }
 
-// Updates a chunk whose state is in 8 bits. No thread can finish alone here, so tails and unaligned tensors differ only
-// in how they are loaded and stored.
-template <class F, class Pass>
-static inline void update_blocks(const Prepared<F>& c, const Tensor& t, const void* grad, i64 chunk, u32 chunks_ahead) {
+// Updates a chunk's length of elements whose state is in 8 bits, from `start` on. No thread can finish alone here, so
+// tails and unaligned tensors differ only in how they are loaded and stored.
+template <class F, class Pass, class Walk>
+static inline void update_blocks(const Prepared<F>& c, const Tensor& t, const void* grad, i64 start, i64 ahead, Walk walk) {
     constexpr int LENGTH = 16 / widest_operand<F>(), PACKS = OPFORGE_CHUNK / THREADS_FOR_BLOCKS / LENGTH;
     typedef BlockTeam<F, LENGTH, PACKS> Team;
-    const i64 start = (chunk - t.first_chunk) * OPFORGE_CHUNK;
     const bool whole = start + OPFORGE_CHUNK <= t.size && Packs<F, LENGTH>::fit(t, grad);
     Team team(start + threadIdx.x / Team::SIZE * BLOCK + threadIdx.x % Team::SIZE * LENGTH);
     Packs<F, LENGTH> packs[PACKS];
@@ -92,15 +100,14 @@ static inline void update_blocks(const Prepared<F>& c, const Tensor& t, const vo
         pack.template load<Pass::READS>(t, at, count...);
     });
     // Few warps fit beside this kernel's registers, and they compute for long. So that memory does not idle meanwhile,
-    // each block starts the loads of one that will run a little later.
-    const i64 ahead = start + chunks_ahead * OPFORGE_CHUNK;
+    // each block starts the loads at `ahead`, which will be updated a little later.
     if (ahead + OPFORGE_CHUNK <= t.size) {
         Packs<F, LENGTH>::template prefetch<Pass::READS>(t, grad, ahead + threadIdx.x * LENGTH * PACKS);
     }
     OPFORGE_UNROLL
     for (int pack = 0; pack < PACKS; ++pack) {
         run_pack<F, Pass, false>(c, packs[pack], team.first + pack * Team::STRIDE,
-                                 [&](const auto& v, int lane) { team.keep(v, pack * LENGTH + lane); });
+                                 [&](const auto& v, int lane) { team.keep(v, pack * LENGTH + lane); }, walk);
     }
     if (!whole) team.forget_from(t.size);
     team.template encode<Pass::WRITES>(packs, c, t, grad);
@@ -114,7 +121,8 @@ template <class F, class Pass> static inline void update_dense(const Job& job, i
     const void* grad = job.grads[owner];
     if (!c.active) return;
     if constexpr (F::BLOCKED) {
-        update_blocks<F, Pass>(c, t, grad, chunk, u32(job.chunks_ahead));
+        const i64 start = (chunk - t.first_chunk) * OPFORGE_CHUNK, ahead = start + u32(job.chunks_ahead) * OPFORGE_CHUNK;
+        update_blocks<F, Pass>(c, t, grad, start, ahead, Unrelated<typename F::Scalar>());
     } else {
         each_element<F, Pass, false>(c, t, grad, chunk, [](const auto&) {});
     }

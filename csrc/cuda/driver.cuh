@@ -2,7 +2,7 @@
 #pragma once
 
 namespace opforge {
-#include "dense.cuh"
+#include "row_blocks.cuh"
 #include "strips.cuh"
 
 static inline i64 thread_index() { return i64(blockIdx.x) * THREADS + threadIdx.x; }

@@ -1,10 +1,10 @@
 // Measures or updates one chunk of a tensor's positions (common/rows.h). Each position has a team of neighbouring
 // threads, a warp at most, in which each thread moves N columns at a time.
 #pragma once
-#include "blocks.cuh"
+#include "../common/row_values.h"
 #include "sums.cuh"
 
-template <class F, int N, bool ALIGNED = true> struct RowTeam {
+template <class F, int N> struct RowTeam {
     typedef typename F::Scalar Scalar;
     typedef Pack<Scalar, N> Sums;
 
@@ -34,9 +34,6 @@ template <class F, int N, bool ALIGNED = true> struct RowTeam {
     u32 mask() const { return (~0u >> (WARP - size)) << (threadIdx.x % WARP - member); }
     static Scalar* scalars(void* base) { return static_cast<Scalar*>(base); }
 
-    // Calls `move` with the arguments that a Pack's load or store takes after the place.
-    template <class Move> static void moving(Move move) { ALIGNED ? move() : move(N); }
-
     template <class Visit> void each_column(Visit visit) const {
         _Pragma("unroll 1") for (i64 column = member * N; column < shape.width; column += size * N) visit(column);
     }
@@ -46,7 +43,7 @@ template <class F, int N, bool ALIGNED = true> struct RowTeam {
     template <int UNROLL> void add_positions(Sums& sums, i64 from, i64 to, i64 column) const {
         _Pragma("unroll UNROLL") for (; from < to; ++from) {
             typename Packs<F, N>::GradPack pack;
-            moving([&](auto... count) { pack.load(grad, grad_offset(from) + column, count...); });
+            pack.load(grad, grad_offset(from) + column);
             OPFORGE_UNROLL
             for (int lane = 0; lane < N; ++lane) sums[lane] += F::Grad::template decode<Scalar>(pack[lane]);
         }
@@ -88,11 +85,7 @@ template <class F, int N, bool ALIGNED = true> struct RowTeam {
     }
 
     template <int READS> Values<Scalar> with_column(Values<Scalar> v, i64 matrix, i64 column) const {
-        OPFORGE_COLUMN_SLOTS(if (has(READS, STATE << SLOT)) v.state[SLOT] = scalars(tensor.state[SLOT])[matrix * shape.width + column]);
-        OPFORGE_UNROLL
-        for (int sum = 0; sum < COLUMN_SUM_COUNT; ++sum) {
-            v.column_sums[sum] = scalars(rows.column_sums)[column_sums_at(shape, matrix, sum) + column];
-        }
+        each_column_value<Scalar, READS>(v, tensor, rows, matrix, column, [](Scalar& value, Scalar* kept) { value = *kept; });
         return v;
     }
 
@@ -116,8 +109,7 @@ template <class F, int N, bool ALIGNED = true> struct RowTeam {
         each_column([&](i64 column) {
             const i64 at = row.index * shape.width + column;
             Packs<F, N> packs;
-            BlockTeam<F, 4, 1> block(at);
-            moving([&](auto... count) { packs.template load<READS>(tensor, at, count...); });
+            packs.template load<READS>(tensor, at);
             Sums grads = has(READS, GRAD) ? summed_grad(row.run, column) : Sums{};
             OPFORGE_UNROLL
             for (int lane = 0; lane < N; ++lane) {
@@ -129,10 +121,8 @@ template <class F, int N, bool ALIGNED = true> struct RowTeam {
                 packs.template encode<WRITES>(v, c, lane, u32(at) + lane);
                 OPFORGE_COLUMN_SLOTS(if (has(WRITES, STATE << SLOT)) scalars(tensor.state[SLOT])[in_matrix] = v.state[SLOT]);
                 use(v, column + lane);
-                block.keep(v, lane);
             }
-            if constexpr (writes_blocks<F>(WRITES)) block.template encode<WRITES>(&packs, c, tensor);
-            moving([&](auto... count) { packs.template store<WRITES>(tensor, at, count...); });
+            packs.template store<WRITES>(tensor, at);
             for (i64 named = row.run.begin; F::OUTPUT && has(WRITES, PARAM) && named < row.run.end; ++named) {
                 packs.output.store(tensor.output, grad_offset(named) + column);
             }
@@ -181,16 +171,13 @@ template <class F, int N, bool ALIGNED = true> struct RowTeam {
     }
 };
 
-template <template <class, int, bool> class Team, class F, class Visit>
+template <template <class, int> class Team, class F, class Visit>
 static inline void with_team(const Job& job, i64 chunk, Visit visit) {
     const i64 owner = job.owners[chunk];
     if (job.rows[owner].shape.width % 4 == 0 && Packs<F, 4>::fit(job.tensors[owner], job.grads[owner])) {
-        visit(Team<F, 4, true>(job, chunk, owner), owner);
-    } else if constexpr (F::BLOCKED) {
-        // The host sends only tensors whose rows are whole blocks, so a warp has one block at a time.
-        visit(Team<F, 4, false>(job, chunk, owner), owner);
+        visit(Team<F, 4>(job, chunk, owner), owner);
     } else {
-        visit(Team<F, 1, true>(job, chunk, owner), owner);
+        visit(Team<F, 1>(job, chunk, owner), owner);
     }
 }
 
@@ -199,21 +186,21 @@ template <class F> static inline void sum_tiles(const Job& job, i64 block) {
     if (chunk < job.chunk_count) with_team<RowTeam, F>(job, chunk, [&](const auto& team, i64) { team.sum_tile(); });
 }
 
-template <template <class, int, bool> class Team, class F, class Pass> static inline void measure_by(const Job& job, i64 chunk) {
+template <template <class, int> class Team, class F, class Pass> static inline void measure_by(const Job& job, i64 chunk) {
     const i64 owner = job.owners[chunk];
     const Prepared<F> c = prepared_for<F, Pass>(job, owner);
     store_terms<F, Pass>(job.partials + SUM_WIDTH * chunk, [&](auto again, auto use) {
         if (!c.active) return;
         // A repeated pass reads back what each thread stored, which the barrier of the sums has made visible to all.
         if constexpr (decltype(again)::VALUE) {
-            Team<F, 1, true>(job, chunk, owner).template measure<Pass, true>(c, use);
+            Team<F, 1>(job, chunk, owner).template measure<Pass, true>(c, use);
         } else {
             with_team<Team, F>(job, chunk, [&](const auto& team, i64) { team.template measure<Pass, false>(c, use); });
         }
     });
 }
 
-template <template <class, int, bool> class Team, class F, class Pass> static inline void update_by(const Job& job, i64 chunk) {
+template <template <class, int> class Team, class F, class Pass> static inline void update_by(const Job& job, i64 chunk) {
     with_team<Team, F>(job, chunk, [&](const auto& team, i64 owner) {
         const Prepared<F> c = prepared_of<F>(job, owner);
         if (!c.active) return;

@@ -1,27 +1,18 @@
 // The passes of a program that has columns. A chunk is a strip of columns in a band of rows. Neighbouring threads read
 // neighbouring columns, and each goes down its own, with their values and sums in registers. No chunk sees a whole row,
-// so what a row's elements share is found beforehand, once. That copy of the row's old state also lets one strip store
-// the new state while others still run.
+// so what a row's elements share is found beforehand, once (common/row_values.h).
 #pragma once
 #include "rows.cuh"
 
 template <int BITS, bool FIRST> struct NewRowValues { enum { MEANS = BITS, IS_FIRST = FIRST }; };
 
-constexpr int row_slots_before(int slot) {
-    int count = 0;
-    OPFORGE_ROW_SLOTS(count += SLOT < slot);
-    return count;
-}
-
-enum { ROW_VALUES = ROW_MEAN_COUNT + row_slots_before(SLOT_COUNT) };
-
-template <class F, int N, bool ALIGNED> struct StripTeam : RowTeam<F, N, ALIGNED> {
-    typedef RowTeam<F, N, ALIGNED> Base;
+template <class F, int N> struct StripTeam : RowTeam<F, N> {
+    typedef RowTeam<F, N> Base;
     typedef typename F::Scalar Scalar;
     typedef Values<Scalar> Element;
     using Base::grad, Base::member, Base::position, Base::rows, Base::shape, Base::size, Base::strip, Base::tensor, Base::threads;
     // AT_ONCE packs are loaded before any is used.
-    enum { STRIP_WIDTH = 4 * THREADS, AT_ONCE = N == 4 && !F::BLOCKED ? 4 : 1 };
+    enum { STRIP_WIDTH = 4 * THREADS, AT_ONCE = N == 4 ? 4 : 1 };
 
     const i64 matrix, first_row, row_count;
 
@@ -35,8 +26,7 @@ template <class F, int N, bool ALIGNED> struct StripTeam : RowTeam<F, N, ALIGNED
     Scalar* values_at(i64 row) const { return Base::scalars(rows.row_values) + row * ROW_VALUES; }
 
     Element with_row(Element v, i64 row) const {
-        OPFORGE_ROW_MEANS(v.row_means[MEAN] = values_at(row)[MEAN]);
-        OPFORGE_ROW_SLOTS(v.state[SLOT] = values_at(row)[ROW_MEAN_COUNT + row_slots_before(SLOT)]);
+        each_row_value<Scalar>(v, rows, row, [](Scalar& value, Scalar* kept) { value = *kept; });
         return v;
     }
 
@@ -51,10 +41,8 @@ template <class F, int N, bool ALIGNED> struct StripTeam : RowTeam<F, N, ALIGNED
             OPFORGE_UNROLL
             for (int pack = 0; pack < AT_ONCE; ++pack) {
                 const i64 turn = minimum_of(begin + pack, count - 1), at = first + turn * stride;
-                Base::moving([&](auto... length) {
-                    if (has(READS, GRAD)) packs[pack].grad.load(grad, at, length...);
-                    packs[pack].template load<READS>(tensor, at, length...);
-                });
+                if (has(READS, GRAD)) packs[pack].grad.load(grad, at);
+                packs[pack].template load<READS>(tensor, at);
                 OPFORGE_UNROLL
                 for (int lane = 0; lane < N; ++lane) values[pack][lane] = shared(turn, lane);
             }
@@ -62,7 +50,6 @@ template <class F, int N, bool ALIGNED> struct StripTeam : RowTeam<F, N, ALIGNED
             for (int pack = 0; pack < AT_ONCE; ++pack) {
                 const i64 turn = begin + pack, at = first + turn * stride;
                 if (turn >= count) break;
-                BlockTeam<F, 4, 1> block(at);
                 OPFORGE_UNROLL
                 for (int lane = 0; lane < N; ++lane) {
                     Element& v = values[pack][lane];
@@ -71,10 +58,8 @@ template <class F, int N, bool ALIGNED> struct StripTeam : RowTeam<F, N, ALIGNED
                     v = Pass::run(c.rule, v, AGAIN);
                     packs[pack].template encode<WRITES>(v, c, lane, u32(at) + lane);
                     use(v, turn, lane);
-                    block.keep(v, lane);
                 }
-                if constexpr (writes_blocks<F>(WRITES)) block.template encode<WRITES>(&packs[pack], c, tensor);
-                Base::moving([&](auto... length) { packs[pack].template store<WRITES>(tensor, at, length...); });
+                packs[pack].template store<WRITES>(tensor, at);
             }
         }
     }

@@ -184,7 +184,7 @@ class FusedMuonBuilder(_LessUsedBuilder):
 
 def _builder_of(entry: catalog.Entry) -> type[OptimizerBuilder]:
     rule = pkgutil.resolve_name(f"opforge.rules.builtin.{entry.rule}")
-    base = FusedMuonBuilder if rule.function.__module__ == muon.__name__ else _LessUsedBuilder
+    base = FusedMuonBuilder if entry.steps_vectors_by_adamw else _LessUsedBuilder
     return type(f"Fused{entry.name}Builder", (base,), {"NAME": entry.op, "RULE": rule, "__module__": __name__})
 
 

@@ -36,7 +36,11 @@ def kernels_of(program: Program, variant: Variant, backend: str) -> dict[str, tu
         if measure.column_sums:
             kernels[f"bands{index}"] = ("sum_bands", f"Measure{index}<{{}}>")
     averages = any(slot.is_average for slot in program.slots)
-    kernels["update"] = (f"update_{walk}", "Averaging<opforge::Update<{}>>" if averages else "Update<{}>")
+    in_blocks = variant.rows and variant.blocked and backend != "mps"
+    update = "update_row_blocks" if in_blocks else f"update_{walk}"
+    kernels["update"] = (update, "Averaging<opforge::Update<{}>>" if averages else "Update<{}>")
+    if in_blocks and not in_strips:
+        kernels[f"row_values{len(program.measures)}"] = ("keep_row_values", "Update<{}>")
     if program.slots_per("column"):
         kernels["columns"] = ("update_columns" if in_strips else "update_rows", "UpdateColumns<{}>")
     for index, means in enumerate(program.new_row_means if in_strips else ()):

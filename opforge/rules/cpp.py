@@ -10,6 +10,7 @@ _BINARY = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&&", "or": "|
 _BINARY |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _EXPRESSIONS = {
     **{op: f"{{0}} {symbol} {{1}}" for op, symbol in _BINARY.items()},
+    "stack_mean": "{0}",  # A kernel is given no stack of more than one matrix.
     "neg": "-{0}",
     "not": "!{0}",
     "where": "{0} ? {1} : {2}",

@@ -126,6 +126,11 @@ def column_mean(x: Any) -> Any:
     return Value(node("column_sum", values, level=values.level & ~BY_ROW)) / _HEIGHT
 
 
+def stack_mean(x: Any) -> Any:
+    """The mean over a stack of matrices (ops/tensors/rows.py), of a value that is linear in column slots and means."""
+    return Value(node("stack_mean", as_number(x)))
+
+
 def element_count() -> Any:
     return _SIZE
 

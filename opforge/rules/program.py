@@ -82,6 +82,11 @@ class Program:
     def averaging(self) -> "Program":
         return AveragingProgram(self)
 
+    @functools.cached_property
+    def on_single_elements(self) -> "Program":
+        """A program without rows that gives the same results for matrices of one element, or else this one."""
+        return self
+
     def trial_numbers(self) -> list[tuple[float, ...]]:
         """Lists sets of numbers on which this program's kernels can be compared with the fallback."""
         raise NotImplementedError(f"a {type(self).__name__} has no kernels of its own")
@@ -142,6 +147,10 @@ class AveragingProgram(Program):
     @property
     def rule_program(self) -> Program:
         return self._program
+
+    @functools.cached_property
+    def on_single_elements(self) -> Program:
+        return self._program.on_single_elements.averaging
 
     def trial_numbers(self) -> list[tuple[float, ...]]:
         return [(*numbers, trial_fraction(0)) for numbers in self._program.trial_numbers()]

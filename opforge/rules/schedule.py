@@ -4,6 +4,7 @@ Numbers of the group are computed on the host, and a tensor's once before each p
 its columns ends a pass. A row's mean does not: whoever has the row reads it twice, the second time from the cache.
 """
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -57,6 +58,7 @@ class TracedProgram(Program):
         totals: Sequence[Node] = (),
     ) -> None:
         self.name, self.slots, self.commons = name, slots, tuple(commons)
+        self._given = results, published, commons, totals
         self.numbers, roots = _split_off_numbers([*results, *published.values(), *commons.values(), *totals])
         remaining = iter(roots)
         self.param, *self.new_slots = itertools.islice(remaining, len(results))
@@ -95,6 +97,23 @@ class TracedProgram(Program):
     def under(self, keywords: Mapping[str, Any]) -> "TracedProgram":
         """The program that runs under these keywords. Only a staged one depends on their numbers."""
         return self
+
+    @functools.cached_property
+    def on_single_elements(self) -> "TracedProgram":
+        """The graph keeps its order, so the new program takes this one's numbers."""
+        if not self.walks_rows:
+            return self
+        results, published, commons, totals = self._given
+        new: dict[Node, Node] = {}
+        for each in in_order([*results, *published.values(), *commons.values(), *totals]):
+            inputs, level = [new[it] for it in each.inputs], graph.ELEMENT if each.level > TENSOR else each.level
+            is_a_mean = each.op in ("row_mean", "column_sum")
+            new[each] = inputs[0] if is_a_mean else node(each.op, *inputs, level=level, detail=each.detail)
+        slots = tuple(slot if slot.per == "tensor" else slot._replace(per="element") for slot in self.slots)
+        published, commons = ({name: new[it] for name, it in own.items()} for own in (published, commons))
+        results, totals = ([new[it] for it in own] for own in (results, totals))
+        program = TracedProgram(self.name, slots, results, published, commons, totals)
+        return program if program.numbers == self.numbers else self
 
     def writes(self, slot: int) -> bool:
         return (self.new_slots[slot].op, self.new_slots[slot].detail) != ("slot", slot)

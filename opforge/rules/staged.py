@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -39,6 +40,10 @@ class Iteration(NamedTuple):
     """The least norm, if the matrices have yet to be divided by theirs."""
 
 
+def names_polar_express(coefficients: Any) -> bool:
+    return isinstance(coefficients, str) and re.sub("[- ]", "_", coefficients.lower()) == "polar_express"
+
+
 def is_a_stack(ndim: int, flatten: bool | None) -> bool:
     """Whether a tensor is a stack of matrices, and not one matrix with a row for each index of its first dimension."""
     return ndim > 2 and (ndim == 3 if flatten is None else not flatten)
@@ -65,7 +70,7 @@ def orthogonalize(
             matrices. By default only a tensor of 3 dimensions is a stack.
     """
     is_stacked = is_a_stack(current("orthogonalize").read_ndim(), flatten)
-    if isinstance(coefficients, str) and coefficients.lower() == "polar_express":
+    if names_polar_express(coefficients):
         coefficients = POLAR_EXPRESS
     is_a_list = isinstance(coefficients, tuple | list) and all(isinstance(it, tuple | list) for it in coefficients)
     triples = coefficients if is_a_list else [coefficients]

@@ -173,6 +173,10 @@ class Driver(ABC):
         A variant that fails alone has its BuildError in place of a library.
         """
 
+    def takes_rows_of(self, width: int, variant: Variant) -> bool:
+        """Whether the variant's kernels can walk rows of this width. Others take the fallback, with no warning."""
+        return True
+
     def refusal(self, operands: Operands) -> BuildError | None:
         """The reason why these tensors, though addressable, are beyond this backend's kernels, or None."""
         return None

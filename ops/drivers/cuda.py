@@ -64,7 +64,7 @@ class CudaLaunch(TableLaunch):
             self.kernels["prepare"]: -(-self.tensor_count // THREADS),
             self.kernels.get("tiles"): -(-self.chunk_count * _WARP // THREADS),
         }
-        self._encoder = self.kernels["update"] if self.variant.blocked and not self.variant.rows else None
+        self._encoder = self.kernels["update"] if self.variant.blocked else None
 
     def positions_per_chunk(self, width: int, band_rows: int) -> int:
         team = 1 << (-(-width // _COLUMNS_PER_THREAD) - 1).bit_length()

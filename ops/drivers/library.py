@@ -67,8 +67,8 @@ class Library:
 
     def native_for(self, operands: Operands) -> Native | None:
         """Returns the kernel for these operands, or None for the fallback. Call `require` for their variant first."""
-        kind = operands.member.kind
-        native = self._found[kind.runs_on, kind.program, kind.variant]
+        kind, rows = operands.member.kind, operands.member.rows
+        native = self._for_rows_of(rows.width if rows else 0, kind[:3])
         if native is None or not kind.addressable:
             return None
         if (refusal := native.driver.refusal(operands)) is not None:
@@ -76,10 +76,14 @@ class Library:
             return None
         return native
 
-    def serving(self, wanted: Wanted) -> str:
-        """Returns the name that `backends` reports for a variant that has been required."""
-        native = self._found[wanted]
+    def serving(self, wanted: Wanted, width: int = 0) -> str:
+        """Returns the name that `backends` reports for a variant that has been required, on rows of this width."""
+        native = self._for_rows_of(width, wanted)
         return "foreach" if native is None else native.driver.name
+
+    def _for_rows_of(self, width: int, wanted: Wanted) -> Native | None:
+        native = self._found[wanted]
+        return native if native is not None and native.driver.takes_rows_of(width, wanted[2]) else None
 
     def offers(self, wanted: Wanted) -> bool:
         """Whether there is a native kernel, for a caller who has another way. It builds one, and does not complain."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...formats.blocks import BLOCK, headers_key
+from ...formats.blocks import headers_key
 from ...formats.masters import LOW_KEY
 from ...op_builder.optimizers.variants import Variant
 from ...rules.program import Program
@@ -128,8 +128,7 @@ def make_operands(
     if blocked := variant.blocked:
         headers = {headers_key(list(state)[at]) for at in blocked}
         walked = [param, *(tensor for key, tensor in state.items() if key not in headers), grad]
-        # The worker that has a row must have the whole of each block in it.
-        addressable = _is_addressable(walked, rows) and (rows is None or rows.width % BLOCK == 0)
+        addressable = _is_addressable(walked, rows)
     else:
         addressable = _is_addressable([*written, grad], rows)
     shape = param.shape if whole_shape is None else whole_shape
@@ -138,9 +137,9 @@ def make_operands(
         shape = shape if program.stacked else (shape[0], math.prod(shape[1:]))
     is_transient = transient or ids is not None
     kind = Kind(runs_on or param.device, program, variant, tuple(state), addressable, is_transient, *groups)
-    _, matrices, height, width = matrices_of(shape)
+    matrices = matrices_of(shape)
     # Means divide by these sizes, so none may be 0.
-    whole = (max(1, matrices * height * width), max(1, height), max(1, width))
+    whole = (max(1, math.prod(shape)), max(1, matrices.height), max(1, matrices.width))
     member = Member(position, group, exempt_from_decay, kind, rows, whole, *keys, tuple(extents_of(written)), batch)
     return Operands(member, param, grad, state, ids)
 
@@ -153,7 +152,7 @@ def holds_matrices(program: StagedProgram, dense: Tensor, is_sharded: bool) -> b
 
 
 def _is_addressable(tensors: Sequence[Tensor], rows: Rows | None) -> bool:
-    if any(tensor.is_neg() for tensor in tensors):
+    if any(tensor.is_neg() for tensor in tensors) or (rows is not None and rows.stack > 1):
         return False
     if all(tensor.is_contiguous() for tensor in tensors):
         return rows is None or rows.table_rows < 2**31

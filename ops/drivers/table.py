@@ -214,7 +214,7 @@ class TableLaunch(Launch):
         self.element_count += shape.count * shape.width
         per_chunk = self.positions_per_chunk(max(shape.width, 1), shape.band_rows)
         strips, row_values = self.strips_for(shape.width), None
-        if strips:
+        if strips or self.variant.blocked:
             per_row = self.program.row_mean_count + len(self.program.slots_per("row"))
             row_values = torch.empty(shape.table_rows * per_row, dtype=self._math_dtype, device=self.device)
             self.scratch.append(row_values)

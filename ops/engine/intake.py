@@ -11,7 +11,6 @@ from torch.nn.parameter import is_lazy
 from ... import torch_private
 from ...accelerator import pinned
 from ...accelerator.capture import is_capturing
-from ...formats.blocks import BLOCK
 from ...formats.noise import key_of
 from ...op_builder.optimizers.variants import Variant
 from ...rules.staged import StagedProgram
@@ -22,11 +21,12 @@ from ..state.store import StateStore
 from ..tensors import sharding
 from ..tensors.checks import COMPLEX_DTYPES, FORMAT_OF, check_dtype, check_tensor
 from ..tensors.memory import is_dense, real_view
-from ..tensors.rows import Rows, matrices_of, split_sparse
+from ..tensors.rows import Rows, matrices_of, split_sparse, table_of
 from .staging import Staging
 from .step_tensors import StepTensors
 
 _CPU = torch.device("cpu")
+_MATRICES_WORTH_A_BUILD = 1024
 
 
 class CheckedGradient(NamedTuple):
@@ -59,11 +59,24 @@ class StateIntake:
         else:
             entry = tensors.states[position] = self._store.make_ready(parameter)
             is_derived = grad.is_derived or admitted is not tensors.grads[position]
-            operands = self._placed(
-                parameter, _operands(parameter, position, entry, grad._replace(is_derived=is_derived))
-            )
+            operands = _operands(parameter, position, entry, grad._replace(is_derived=is_derived))
+            operands = self._placed(parameter, self._without_rows_of_one(operands))
         if grad.ids is not None and family.checks_row_ids(grad.ids):
             operands.table_label = parameter.label
+        return operands
+
+    def _without_rows_of_one(self, operands: Operands) -> Operands:
+        """A 1x1 convolution is many matrices of one element, which a dense kernel updates a hundred times faster.
+
+        Shards keep their program, since all ranks must take the same sums whichever kernels they can build.
+        """
+        kind, rows = operands.member.kind, operands.member.rows
+        if rows is None or rows.height * rows.width != 1 or rows.matrices < _MATRICES_WORTH_A_BUILD:
+            return operands
+        dense = kind._replace(program=kind.program.on_single_elements, variant=kind.variant._replace(rows=False))
+        may_change = dense.program is not kind.program and kind.addressable and not kind.shard_groups
+        if may_change and self._library.offers(dense[:3]):
+            operands.member = operands.member._replace(kind=dense, rows=None)
         return operands
 
     def _placed(self, parameter: Parameter, operands: Operands) -> Operands:
@@ -88,8 +101,15 @@ class StateIntake:
         return is_reachable and not is_capturing() and self._library.offers((_CPU, kind.program, kind.variant))
 
 
-def likely_kernel(parameter: Parameter) -> tuple[Wanted, bool] | None:
-    """The kernel that a parameter will probably need, and whether a kernel can walk it. None if it cannot be told."""
+class LikelyKernel(NamedTuple):
+    kernel: Wanted
+    is_addressable: bool
+    width: int
+    """The width of the parameter's rows."""
+
+
+def likely_kernel(parameter: Parameter) -> LikelyKernel | None:
+    """The kernel that a parameter will probably need, or None if that cannot be told."""
     param = sharding.local(parameter.tensor)
     if is_lazy(param) or param.is_meta or param.layout != torch.strided or param.is_conj():
         return None
@@ -98,7 +118,8 @@ def likely_kernel(parameter: Parameter) -> tuple[Wanted, bool] | None:
     grad_dtype: Any = getattr(parameter.tensor, "grad_dtype", None) if parameter.tensor.is_leaf else None
     names_rows = parameter.layout.holds_tables and param.dim() > 1
     variant = parameter.variant(grad_dtype if grad_dtype in FORMAT_OF else dtype, names_rows)
-    return (parameter.runs_on, parameter.program, variant), _is_addressable(parameter, variant)
+    width = (table_of if parameter.is_flattened else matrices_of)(param.shape).width
+    return LikelyKernel((parameter.runs_on, parameter.program, variant), _is_addressable(parameter, variant), width)
 
 
 def _is_addressable(parameter: Parameter, variant: Variant) -> bool:
@@ -108,8 +129,7 @@ def _is_addressable(parameter: Parameter, variant: Variant) -> bool:
     if isinstance(program, StagedProgram) and not holds_matrices(program, param, is_sharded):
         return False
     if variant.blocked:
-        whole_blocks = not variant.rows or matrices_of(param.shape).width % BLOCK == 0
-        return bool(param.is_contiguous(memory_format=parameter.codes_format)) and whole_blocks
+        return bool(param.is_contiguous(memory_format=parameter.codes_format))
     return bool(param.is_contiguous()) if variant.rows else is_dense(param)
 
 

@@ -87,10 +87,9 @@ class Stepper:
     def load_kernels(self, groups: Sequence[Group]) -> set[str]:
         """Builds what the groups' parameters will probably need, and says which backends would serve them."""
         wanted = dict.fromkeys(filter(None, map(intake.likely_kernel, self.store.parameters(groups))))
-        self.engine.library.require(kernel for kernel, _ in wanted)
-        return {
-            self.engine.library.serving(kernel) if is_addressable else "foreach" for kernel, is_addressable in wanted
-        }
+        library = self.engine.library
+        library.require(each.kernel for each in wanted)
+        return {library.serving(each.kernel, each.width) if each.is_addressable else "foreach" for each in wanted}
 
     def step(self, grad_scale: Any, found_inf: Any) -> None:
         with self.engine.lock:

@@ -14,8 +14,9 @@ from ..tensors.checks import FORMAT_OF, HALF_DTYPES
 from . import table
 from .values import Group, switch
 
-MatrixDims = Callable[[Sequence[int]], tuple[int, int] | None]
-"""Given a shape, this names the dimensions of its rows and its columns, or none for one that is taken as a vector."""
+MatrixDims = Callable[[Sequence[int]], tuple[int, ...] | None]
+"""Gives the dimensions of a shape that number its matrices' rows and columns, or None if it counts as a vector. Before
+those two may stand the dimension along which `stack_mean` averages."""
 
 
 class Mode(NamedTuple):

@@ -90,7 +90,8 @@ class Options:
         for is_exempt in (True, False) if exempt else (False,):
             bindings = family.bindings(group | {"weight_decay": 0.0} if is_exempt else group)
             bindings = bindings if decay is None else [_with_average(each, decay) for each in bindings]
-            numbers |= {(each.rule.program, is_exempt): each.numbers for each in bindings}
+            for (_, program), own in bindings:
+                numbers[program, is_exempt] = numbers[program.on_single_elements, is_exempt] = own
         rules = tuple(each.rule for each in bindings)
         layout = GroupLayout(rules, storage, exempt, self.mode, family.holds_tables, family.matrix_dims(group))
         if self.mode.step_in_backward and any(each.program.awaits_totals for each in rules):

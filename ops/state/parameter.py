@@ -74,8 +74,8 @@ class Parameter:
         return rules[min(1 if is_a_vector else self.tensor.dim(), len(rules) - 1)]
 
     @property
-    def _matrix_dims(self) -> tuple[int, int]:
-        """The dimensions that number the rows and the columns of a tensor that has two or more."""
+    def _matrix_dims(self) -> tuple[int, ...]:
+        """For a tensor that has two dimensions or more, the last two of these number its rows and its columns."""
         own = self.layout.matrix_dims and self.layout.matrix_dims(self.tensor.shape)
         return own or (self.tensor.dim() - 2, self.tensor.dim() - 1)
 
@@ -90,8 +90,8 @@ class Parameter:
             return None
         if sharding.cuts_of(self.tensor):
             raise Unsupported(
-                f"{self.label} is sharded, and would be factored along the dimensions {dims}, which are not its last. "
-                "Put it in a group with factored=False."
+                f"{self.label} is sharded, and would be factored along the dimensions {dims[-2:]}, which are not its "
+                "last. Put it in a group with factored=False."
             )
         return order
 
@@ -219,7 +219,7 @@ class Parameter:
             return shape[:1] if per == "row" else (1,)
         if self.is_flattened:
             return (shape[0], *[1] * (len(shape) - 1)) if per == "row" else (1, *shape[1:])
-        averaged = self._matrix_dims[per == "row"]
+        averaged = self._matrix_dims[-1 if per == "row" else -2]
         return tuple(1 if dim == averaged else size for dim, size in enumerate(shape))
 
     def _placement(self, per: str) -> Any:
@@ -232,7 +232,7 @@ class Parameter:
         shape = shape if (order := self.order) is None else [shape[dim] for dim in order]
         rows = (table_of if self.layout.holds_tables or self.is_flattened else matrices_of)(shape)
         sharding.require_whole_rows(self.label, self.tensor, rows.dims)
-        return rows
+        return rows._replace(stack=shape[-3]) if order is not None and len(self._matrix_dims) == 3 else rows
 
     @property
     def is_offloaded(self) -> bool:

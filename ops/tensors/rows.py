@@ -21,6 +21,8 @@ class Rows(NamedTuple):
     matrices: int
     height: int
     width: int
+    stack: int = 1
+    """`stack_mean` averages this many neighbouring matrices. Only the fallback can take more than one."""
 
     @property
     def table_rows(self) -> int:

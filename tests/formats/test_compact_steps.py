@@ -8,7 +8,7 @@ import torch
 from support.cases import ADAMW, CASE, over
 from support.checking import assert_same_bits, clone_params, everything, exact, give_grads, make_params, run_steps
 from support.compact import BLOCK, COMPACT, EIGHT_BIT, CheckedCompact, encodings, quantization_step
-from support.traced import ADABELIEF, CAUTIOUS, FACTORED
+from support.traced import ADABELIEF, CAUTIOUS
 
 from opforge import ops
 
@@ -22,16 +22,6 @@ RULES = [CASE[name] for name in ("amsgrad", "lars", "lamb", "lion", "adagrad", "
 @over(RULES)
 def test_every_dense_rule_matches_its_reference(case, backend):
     CheckedCompact(case, backend, make_params(SHAPES, backend, torch.bfloat16), **COMPACT).run()
-
-
-def test_a_rule_over_rows_is_native_where_rows_are_whole_blocks(backend):
-    params = make_params([(5, BLOCK), (2, 3, 3 * BLOCK), (300, BLOCK)], backend, torch.bfloat16)
-    checked = CheckedCompact(FACTORED, backend, params, **COMPACT).run()
-    assert encodings(checked.optimizer.state[params[0]]).keys() == {"momentum"}
-    odd = CheckedCompact(FACTORED, backend, make_params([(37, 19)], backend, torch.bfloat16), **COMPACT)
-    for _ in range(2):
-        give_grads(odd.params)
-        odd.step(backends={"foreach"})
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,18 @@ from transformers.optimization import AdafactorSchedule
 from opforge import ops
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using weight_decay")
-SHAPES = [(40, 33), (6, 50), (33,), (), (3, 5), (36, 8, 1, 1), (8, 34, 3, 3), (48, 16, 3, 3)]
+SHAPES = [
+    (40, 33),
+    (6, 50),
+    (33,),
+    (),
+    (3, 5),
+    (36, 8, 1, 1),
+    (8, 34, 3, 3),
+    (48, 16, 3, 3),
+    (40, 3, 7, 5),
+    (33, 2, 5, 5),
+]
 PRODIGY, PRODIGY_PLUS = (next(each for each in USUAL if each.id == name) for name in ("prodigy", "prodigy_plus"))
 WITH_NORMUON = [*USUAL, Followed("normuon", "NorMuon", {"lr": 0.02})]
 

@@ -13,6 +13,7 @@ from ..functions import (
     row_mean,
     rsqrt,
     sqrt,
+    stack_mean,
     total_of_all,
     towards,
     where,
@@ -131,8 +132,9 @@ def prodigy_plus(
     else:
         s.exp_avg_sq_row = by_row = lerp(s.exp_avg_sq_row, d * d * row_mean(g * g), 1 - beta2)
         s.exp_avg_sq_col = by_column = lerp(s.exp_avg_sq_col, d * d * column_mean(g * g), 1 - beta2)
-        # For a matrix of more rows than columns, the package's mean is over nothing, so its columns cancel.
-        whole = where(s.rows > s.columns, by_column, column_mean(by_row))
+        # With more rows than columns, the package averages along the dimension before the columns'. In a plain matrix
+        # that has the size 1 by then, so the columns cancel.
+        whole = where(s.rows > s.columns, stack_mean(by_column), column_mean(by_row))
         root = sqrt(by_row) * sqrt(by_column / (whole + 1e-30))
     update = scaled / (root + d * eps)
     update = update * where(use_stableadamw, rsqrt(maximum(norm(update) / sqrt(s.numel), 1)), 1)

@@ -45,6 +45,10 @@ class ElementBatch(ABC):
     def read_columns(self, sums: Sequence[Tensor | None], index: int) -> Tensor:
         raise NotImplementedError("only a batch of rows has columns")
 
+    def with_stack_means(self) -> "ElementBatch":
+        """The same batch, in which a column's state and sums read as their means over its stack of matrices."""
+        raise NotImplementedError("only a batch of rows has columns")
+
     def add_columns(self, sums: Sequence[Tensor | None], index: int, values: Tensor) -> None:
         raise NotImplementedError("only a batch of rows has columns")
 

@@ -41,6 +41,8 @@ class Elements(NamedTuple):
     column_sum: Callable[[int], Tensor]
     spread: Callable[[Tensor], Tensor]
     """Given one value for each operand, this repeats it for each of that operand's elements."""
+    stack_means: Callable[[], "Elements"]
+    """The same functions, but those of columns give the means over each stack."""
 
 
 def new_commons(
@@ -129,6 +131,8 @@ class Evaluator:
                 return spread(value) if isinstance(value, Tensor) and value.dim() else value
             if node.op == "slot":
                 return elements.slot(node.detail)
+            if node.op == "stack_mean":
+                return self._evaluate(node.inputs, elements.stack_means())[0]
             if node.op == "column_sum":
                 return elements.column_sum(column_sums.index(node))
             return getattr(elements, node.op)() if node.op in ("param", "grad") else None

@@ -205,6 +205,7 @@ class FallbackLaunch(Launch):
             lambda at: slot(at).to(self._math),
             lambda at: batch.read_columns(self.column_sums, at),
             batch.spread,
+            lambda: self._elements(batch.with_stack_means(), control),
         )
 
     def _grad(self, batch: ElementBatch, control: Tensor | None) -> Tensor:

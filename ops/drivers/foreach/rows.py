@@ -1,5 +1,6 @@
 """Batches of whole rows, for sparse gradients and for rules with state for each row or column."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -20,6 +21,8 @@ class RowBatch(ElementBatch):
 
     The rows are part of one matrix, or are whole `matrices`. `summed_grad` is given for a gradient that names rows.
     """
+
+    _averaged_matrices = 1
 
     def __init__(
         self, index: int, operands: Operands, ids: Tensor | range, matrices: slice, summed_grad: Tensor | None = None
@@ -76,12 +79,19 @@ class RowBatch(ElementBatch):
         own = self._own(sums)[index, self._matrices]
         own.add_(values.reshape(len(own), -1, self._rows.width).sum(1))
 
+    def with_stack_means(self) -> "RowBatch":
+        other = copy.copy(self)
+        vars(other).update(_averaged_matrices=self._rows.stack)
+        return other
+
     def _own(self, sums: Sequence[Tensor | None]) -> Tensor:
         own = sums[self._index]
         assert own is not None
         return own
 
     def _for_each_row(self, per_matrix: Tensor) -> Tensor:
+        if (count := self._averaged_matrices) > 1:
+            per_matrix = per_matrix.unflatten(0, (-1, count)).mean(1).repeat_interleave(count, 0)
         own = per_matrix[self._matrices]
         return own[:, None].expand(-1, self.shape[0] // len(own), -1).reshape(self.shape).clone()
 

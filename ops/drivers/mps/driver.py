@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ....formats.blocks import BLOCK
 from ....op_builder import BuildError, IncompatibleError, LoadError, OptimizerBuilder, metal
 from ....op_builder.optimizers import codegen
 from ....op_builder.optimizers.variants import Variant
@@ -45,6 +46,10 @@ class MetalDriver(Driver):
                 except BuildError as error:
                     outcomes[variant] = error.with_traceback(None)
         return outcomes
+
+    def takes_rows_of(self, width: int, variant: Variant) -> bool:
+        """The team that has a row must have the whole of each block in it."""
+        return not (variant.rows and variant.blocked and width % BLOCK)
 
     def refusal(self, operands: Operands) -> BuildError | None:
         if groups_for(operands) * THREADS <= MOST_THREADS:

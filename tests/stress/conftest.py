@@ -1,8 +1,0 @@
-import pytest
-
-
-@pytest.fixture
-def tabled(native):
-    if native.name == "mps":
-        pytest.skip("Metal keeps no table, and dispatches each tensor apart")
-    return native
