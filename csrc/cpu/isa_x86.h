@@ -73,12 +73,18 @@ static inline Halves upper_halves(Bits bits) {
     return result;
 }
 
+// Takes the lower half of each lane from `low`, and the upper half from `high`.
+static inline Bits blend_halves(Bits low, Bits high) {
+    Bits result;
+    __asm__("vpblendw $0xaa, %2, %1, %0" : "=x"(result) : "x"(low), "x"(high));
+    return result;
+}
+
 // Rounds 16 numbers at once to the nearest bfloat16, with ties to even. It takes 8 instructions in place of 11.
 static inline Bits round_numbers_to_pairs(Floats even, Floats odd) {
     typedef short Words __attribute__((vector_size(32)));
-    Words kept, dropped, rest;
-    __asm__("vpblendw $0xaa, %2, %1, %0" : "=x"(kept) : "x"((Bits)even >> 16), "x"(odd));
-    __asm__("vpblendw $0xaa, %2, %1, %0" : "=x"(dropped) : "x"(even), "x"((Bits)odd << 16));
+    const Words kept = (Words)blend_halves((Bits)even >> 16, (Bits)odd), dropped = (Words)blend_halves((Bits)even, (Bits)odd << 16);
+    Words rest;
     // The top bit of `rest` says whether to round up. Taking 1 off, but not below 0, sends an even number's tie down.
     __asm__("vpsubusw %2, %1, %0" : "=x"(rest) : "x"(dropped), "x"(~kept & 1));
     return (Bits)(kept - (rest >> 15));

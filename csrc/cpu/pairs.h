@@ -6,6 +6,7 @@
 
 template <class Format> constexpr bool IS_BFLOAT = false;
 template <> constexpr bool IS_BFLOAT<Plain<BF16>> = true;
+template <> constexpr bool IS_BFLOAT<Stochastic<BF16>> = true;
 
 template <class F> constexpr bool goes_in_pairs() {
     bool all = GOES_IN_STAGES && IS_BFLOAT<typename F::Param> && IS_BFLOAT<typename F::Grad>;
@@ -22,14 +23,29 @@ struct Pair {
         return from_bits(odd ? both & 0xffff0000u : both << 16);
     }
 
+    static Bits joined(Bits even, Bits odd) {
+#ifdef OPFORGE_ISA_AVX2
+        return blend_halves(even >> 16, odd);
+#else
+        return even >> 16 | (odd & 0xffff0000u);
+#endif
+    }
+
     // `hasty` leaves out the test for NaN.
-    static void write(void* base, i64 at, const Floats* both, bool hasty) {
+    template <class S> static void write(void* base, i64 at, const Floats* both, bool hasty, NoiseKeys keys, u32 field) {
+        if constexpr (S::STOCHASTIC) {
+            const auto rounded = [&](u32 odd) {
+                const Bits noise = draw(ElementNoise{keys, lane_numbers() * 2u + u32(at), field, odd});
+                return hasty ? to_bits(both[odd]) + noise : to_bits(round_with_noise(BF16(), both[odd], noise));
+            };
+            return store<Pair>(base, at, joined(rounded(0), rounded(1)), Whole());
+        }
 #ifdef OPFORGE_ISA_AVX2
         if (hasty) return store<Pair>(base, at, round_numbers_to_pairs(both[0], both[1]), Whole());
 #endif
         const Bits low = hasty ? round_number_to_upper_half(both[0]) : round_to_upper_half(both[0]);
         const Bits high = hasty ? round_number_to_upper_half(both[1]) : round_to_upper_half(both[1]);
-        store<Pair>(base, at, low >> 16 | (high & 0xffff0000u), Whole());
+        store<Pair>(base, at, joined(low, high), Whole());
     }
 };
 
@@ -55,8 +71,10 @@ static inline void update_pairs(const Prepared<F>& c, const Tensor& t, const voi
     const auto write_all = [&](bool hasty) {
         for (int index = 0; index < COUNT; index += 2) {
             const i64 at = begin + LANES * index;
-            if (has(WRITES, PARAM)) Pair::write(t.param, at, staged.param + index, hasty);
-            OPFORGE_ELEMENT_SLOTS(if (has(WRITES, STATE << SLOT)) Pair::write(t.state[SLOT], at, staged.state[SLOT] + index, hasty));
+            if (has(WRITES, PARAM)) Pair::write<typename F::Param>(t.param, at, staged.param + index, hasty, c.keys, 0);
+            OPFORGE_ELEMENT_SLOTS(if (has(WRITES, STATE << SLOT)) {
+                Pair::write<SlotOf<F, SLOT>>(t.state[SLOT], at, staged.state[SLOT] + index, hasty, c.keys, 1 + SLOT);
+            });
         }
     };
     if (__builtin_expect(any_but_zero((Bits)(total != total)), 0)) return write_all(false);
