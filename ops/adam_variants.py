@@ -8,9 +8,16 @@ from torch.optim.optimizer import ParamsT
 
 from ..rules.builtin.adam_variants import adan, adopt, stable_adamw
 from .optimizer import FusedOptimizer
-from .options.hyperparameters import switches
+from .options.family import Family, StateEntry
+from .options.hyperparameters import pair, switches
 from .options.table import ExtraOptions, SharedOptions
 from .options.values import Group, number, switch
+
+
+class _AdanFamily(Family):
+    def translate_saved(self, saved: Group, entries: list[StateEntry]) -> None:
+        """timm counts steps in the group, and would begin its corrections for bias anew."""
+        saved["step"] = int(max((float(entry.get("step", 0)) for entry in entries), default=0))
 
 
 class Adan(FusedOptimizer):
@@ -33,6 +40,7 @@ class Adan(FusedOptimizer):
     """
 
     RULE = adan
+    FAMILY = _AdanFamily
 
     def __init__(
         self,
@@ -108,6 +116,14 @@ class ADOPT(FusedOptimizer):
         }
 
 
+class _StableAdamWFamily(Family):
+    def complete_group(self, group: Group) -> None:
+        group["betas"] = tuple(map(group.pop, ("beta1", "beta2"), pair("betas", group["betas"])))
+        group["max_lr"] = self.host.defaults["max_lr"] if group["max_lr"] is None else group["max_lr"]
+        if switch("kahan_sum", group.pop("kahan_sum", None) or False):
+            group["master_bits"] = group.get("master_bits") or 32
+
+
 class StableAdamW(FusedOptimizer):
     """optimi's StableAdamW, fused: AdamW that slows a tensor whose gradients have outgrown v.
 
@@ -129,6 +145,7 @@ class StableAdamW(FusedOptimizer):
     """
 
     RULE = stable_adamw
+    FAMILY = _StableAdamWFamily
 
     def __init__(
         self,
@@ -150,12 +167,14 @@ class StableAdamW(FusedOptimizer):
         if kahan_sum is not None and switch("kahan_sum", kahan_sum):
             shared.setdefault("master_bits", 32)
         defaults: Group = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "eps": eps}
-        # OneCycleLR writes a max_lr of its own into the groups.
-        defaults |= {"decouple_lr": decouple_lr, "decay_per_lr": number("max_lr", lr if max_lr is None else max_lr)}
+        defaults |= {"decouple_lr": decouple_lr, "max_lr": number("max_lr", lr if max_lr is None else max_lr)}
         super().__init__(params, defaults, **shared)
 
     def hyperparameters(self, group: Group) -> Mapping[str, Any]:
-        if not switch("decouple_lr", group["decouple_lr"]):
-            return {}
-        highest = number("max_lr", group["decay_per_lr"], low=1e-30)
-        return {"weight_decay": number("weight_decay", group["weight_decay"]) / highest}
+        """optimi's groups hold the betas apart, so a program may set them under those keys."""
+        beta1, beta2 = pair("betas", group["betas"])
+        highest = number("max_lr", group["max_lr"], low=1e-30) if switch("decouple_lr", group["decouple_lr"]) else 1
+        return {
+            "betas": (group.get("beta1", beta1), group.get("beta2", beta2)),
+            "weight_decay": number("weight_decay", group["weight_decay"]) / highest,
+        }

@@ -9,6 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from ..rules.builtin.factored import came, transformers_adafactor
 from .optimizer import FusedOptimizer
+from .options.family import Family
 from .options.hyperparameters import switches
 from .options.table import SharedOptions
 from .options.values import Group, number, number_or_infinity
@@ -56,6 +57,13 @@ class CAME(FusedOptimizer):
         return {"clip_threshold": number_or_infinity("clip_threshold", group["clip_threshold"], _LEAST_THRESHOLD)}
 
 
+class _TransformersAdafactorFamily(Family):
+    def complete_group(self, group: Group) -> None:
+        if group["lr"] is None and not group["relative_step"]:
+            raise ValueError("with relative_step=False there is no rate but lr. Pass one, or give one to each group.")
+        group["lr"] = 0.0 if group["lr"] is None else group["lr"]
+
+
 class TransformersAdafactor(FusedOptimizer):
     """transformers.Adafactor, fused. Its steps differ from those of torch's class, which is `Adafactor` here.
 
@@ -79,6 +87,7 @@ class TransformersAdafactor(FusedOptimizer):
     """
 
     RULE = transformers_adafactor
+    FAMILY = _TransformersAdafactorFamily
 
     def __init__(
         self,
@@ -96,13 +105,10 @@ class TransformersAdafactor(FusedOptimizer):
     ) -> None:
         if lr is not None and relative_step:
             raise ValueError("relative_step=True chooses the rate itself. Pass relative_step=False to use your lr.")
-        given: Any = params if isinstance(params, Tensor | set) else list(params)
-        if lr is None and not relative_step and not all(isinstance(it, dict) and "lr" in it for it in given):
-            raise ValueError("with relative_step=False there is no rate but lr. Pass one.")
-        defaults: Group = {"lr": 0.0 if lr is None else lr, "eps": eps, "clip_threshold": clip_threshold}
+        defaults: Group = {"lr": lr, "eps": eps, "clip_threshold": clip_threshold}
         defaults |= {"decay_rate": decay_rate, "beta1": beta1, "weight_decay": weight_decay}
         defaults |= {"scale_parameter": scale_parameter, "relative_step": relative_step, "warmup_init": warmup_init}
-        super().__init__(given, defaults | {"fp32_optimizer_states": True}, **shared)
+        super().__init__(params, defaults | {"fp32_optimizer_states": True}, **shared)
 
     def hyperparameters(self, group: Group) -> Mapping[str, Any]:
         values = switches(group, "scale_parameter", "relative_step", "warmup_init")

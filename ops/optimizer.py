@@ -171,7 +171,11 @@ class FusedOptimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         count = len(self.param_groups)
         try:
-            super().add_param_group(param_group)
+            # torch would hash every parameter of every group again, so it completes this one beside the first alone.
+            checker = object.__new__(torch.optim.Optimizer)
+            vars(checker).update(vars(self), defaults=self.defaults, param_groups=self.param_groups[:1])
+            checker.add_param_group(param_group)
+            self.param_groups.append(param_group)
             self._stepper.options.admit(param_group)
             if self._stepper.is_started:
                 saving.describe_new_group(self._stepper.store)

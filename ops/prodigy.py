@@ -20,6 +20,7 @@ from .tensors import sharding
 
 _SMALLEST = 1e-30
 _OF_ALL_GROUPS = ("betas", "beta3", "d0", "d_coef", "growth_rate", "use_bias_correction", "decouple")
+_OF_JOINED_GROUPS = ("beta3", "d0", "d_coef", "d_limiter", "prodigy_steps")
 _PLUS_FACTORS_FROM = 32
 _PLUS_LACKS = ("use_speed", "use_cautious", "use_grams", "use_adopt", "use_orthograd", "use_focus")
 _PLUS_ONLY = dict.fromkeys((*_PLUS_LACKS, "use_bias_correction", "split_groups_mean"), False) | {
@@ -47,11 +48,14 @@ def _are_equal(a: Any, b: Any) -> bool:
     return bool(tuple(a) == tuple(b) if isinstance(a, tuple | list) else a == b)
 
 
+def _require_alike(optimizer: str, names: Sequence[str], group: Group, first: Group) -> None:
+    if name := next((name for name in names if not _are_equal(group[name], first[name])), None):
+        raise ValueError(f"{optimizer} estimates one d for all groups, so they must have the same {name}. Make it so.")
+
+
 class _ProdigyFamily(Family):
     def complete_group(self, group: Group) -> None:
-        first = self.host.param_groups[0]
-        if name := next((name for name in _OF_ALL_GROUPS if not _are_equal(group[name], first[name])), None):
-            raise ValueError(f"Prodigy estimates one d for all groups, so they must have the same {name}. Make it so.")
+        _require_alike(self.name, _OF_ALL_GROUPS, group, self.host.param_groups[0])
 
     def first_value(self, name: str, group: Group, weights: Callable[[], Tensor]) -> Tensor | None:
         return _sampled(weights(), int(group["slice_p"])) if name == "p0" else None
@@ -131,6 +135,12 @@ def _none(shape: Sequence[int]) -> None:
 
 
 class _ProdigyPlusFamily(ScheduleFreeFamily):
+    def complete_group(self, group: Group) -> None:
+        super().complete_group(group)
+        if not self.keeps_groups_apart():
+            own, first = ({**each, **self.host.hyperparameters(each)} for each in (group, self.host.param_groups[0]))
+            _require_alike(f"with split_groups=False, {self.name}", _OF_JOINED_GROUPS, own, first)
+
     def matrix_dims(self, group: Group) -> MatrixDims:
         return _two_largest if switch("factored", group["factored"]) else _none
 
@@ -153,8 +163,9 @@ class ProdigyPlusScheduleFree(ScheduleFree):
         u = d*g / (sqrt(v) + d*eps);  u /= sqrt(max(1, rms(u)));  z -= d*lr * (u + wd*p)
 
     A tensor with a side of 32 or more keeps v factored along its two largest dimensions. A step uses the d that the
-    one before has found, from every 11th element, so `step_in_backward` works. Each group's "d" is a tensor on the
-    device. It starts in train mode: call `eval()` before evaluating or saving the model, and `train()` afterwards.
+    one before has found, from every 11th element, so `step_in_backward` works. Each group's "d" and
+    "effective_lr" are tensors on the device. It starts in train mode: call `eval()` before evaluating or saving the
+    model, and `train()` afterwards.
 
     Args:
         weight_decay_by_lr: False leaves the rate out of the decay.

@@ -140,6 +140,11 @@ class TracedRule:
         traces = [first, *others]
         if len({len(each.totals) for each in traces}) > 1:
             self._refuse("calls total_of_all more often for some shapes than for others. Give it 0 for the others.")
+        if len(set(map(_new_commons, traces))) > 1:
+            self._refuse(
+                "gives a slot for the whole optimizer another value for some shapes than for others. Assign it outside "
+                "the test of s.ndim, and let only the argument of total_of_all depend on the shape."
+            )
         if has_read_ndim:
             traces = list(map(_without_idle_slots, traces))
         for trace in traces:
@@ -229,6 +234,15 @@ def rule(*misplaced: Any, **slots: Slot) -> Any:
     if misplaced:
         refuse("each slot needs a name. Write @rule(exp_avg=Slot()).")
     return functools.partial(TracedRule, slots=slots)
+
+
+def _new_commons(trace: _Trace) -> tuple[Node, ...]:
+    """The optimizer's new slots, with each sum over all parameters known only by its number."""
+
+    def total(each: Node) -> Node | None:
+        return node("total", level=TENSOR, detail=each.detail) if each.op == "sum_of_all" else None
+
+    return tuple(graph.rewritten([value for _, value in trace.commons], total))
 
 
 def _without_idle_slots(trace: _Trace) -> _Trace:

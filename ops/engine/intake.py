@@ -1,7 +1,6 @@
 """Makes an optimizer's parameters ready for a step: their state is completed, and all their tensors are checked."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +15,8 @@ from ...op_builder.optimizers.variants import Variant
 from ...rules.staged import StagedProgram
 from ..drivers.library import Library, Wanted
 from ..drivers.operands import Member, Operands, holds_matrices, make_operands
-from ..state.parameter import CHANNELS_LAST, Parameter, Parameters
+from ..options.description import StepOptions
+from ..state.parameter import CHANNELS_LAST, Parameter
 from ..state.store import StateStore
 from ..tensors import sharding
 from ..tensors.checks import COMPLEX_DTYPES, FORMAT_OF, check_dtype, check_tensor
@@ -41,16 +41,15 @@ class CheckedGradient(NamedTuple):
 class StateIntake:
     """The engine's `Intake` for tensors whose state a store owns."""
 
-    def __init__(self, store: StateStore, tensors: StepTensors, library: Library, staging: Staging | None) -> None:
-        self._store, self._tensors, self._library, self._staging = store, tensors, library, staging
-
-    @cached_property
-    def _parameters(self) -> Parameters:
-        return Parameters(self._store.options.groups, self._tensors.layouts)
+    def __init__(
+        self, store: StateStore, options: StepOptions, tensors: StepTensors, library: Library, staging: Staging | None
+    ) -> None:
+        self._store, self._options, self._tensors = store, options, tensors
+        self._library, self._staging = library, staging
 
     def __call__(self, position: int, known: Member | None) -> Operands:
         tensors, family = self._tensors, self._store.options.family
-        parameter = self._parameters[tensors.places[position]]
+        parameter = self._store.parameters_in_step(self._options)[tensors.places[position]]
         admitted = parameter.admit_gradient(family, tensors.grads[position])
         grad = checked_gradient(parameter, admitted)
         if known is not None and grad.ids is not None and known.fits_sparse(grad.values, grad.rows):

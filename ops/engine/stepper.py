@@ -146,7 +146,8 @@ class Stepper:
         tensors = StepTensors(
             params, grads, entries_of(params, self.store.entries), options.layouts, options.sizes, places
         )
-        step = engine.build(tensors, intake.StateIntake(self.store, tensors, engine.library, staging), options.settings)
+        making_ready = intake.StateIntake(self.store, options, tensors, engine.library, staging)
+        step = engine.build(tensors, making_ready, options.settings)
         if any(launch.program.spans_parameters for launch in step.launches):
             groups = self.options.groups
             step.pools = Pools(self.store.commons, groups, options, tensors, step.launches, self._deferred_totals())

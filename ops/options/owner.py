@@ -4,6 +4,8 @@ import difflib
 import math
 import warnings
 from collections.abc import Sequence
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from .description import BoundRule, GroupLayout, Mode, StepOptions, Storage
 from .family import Binding, Family
 from .values import Group, learning_rate, number
 
+_PARAMS = itemgetter("params")
 _OUR_MODULES = __name__.rsplit(".", 2)[0]
 
 
@@ -110,10 +113,13 @@ class Options:
             )
         if len(set(group["params"])) != len(group["params"]):
             raise ValueError("a parameter appears twice in one group, and would be updated twice. List it once.")
-        first = sum(len(each["params"]) for each in self.groups[:-1])
+        earlier = list(chain.from_iterable(map(_PARAMS, self.groups[:-1])))
+        if not set(map(id, group["params"])).isdisjoint(map(id, earlier)):
+            raise ValueError("some parameters appear in more than one parameter group. List each of them once.")
+        at = len(self.groups) - 1
         for index, param in enumerate(group["params"]):
             if param.requires_grad:
-                self.family.check_parameter(labels.of(group, index, first + index, len(self.groups) - 1), param, group)
+                self.family.check_parameter(labels.of(group, index, len(earlier) + index, at), param, group)
         table.normalize(group)
         self.family.complete_group(group)
         _warn_of_misspellings(group, self.family.host.defaults)

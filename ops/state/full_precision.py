@@ -17,13 +17,7 @@ from .store import StateStore
 
 def full_state(store: StateStore, param: Tensor) -> dict[str, Tensor]:
     store.require_own_weights("full_state()")
-    for group in store.options.groups:
-        index = next((at for at, each in enumerate(group["params"]) if each is param), None)
-        if index is not None:
-            break
-    else:
-        raise ValueError("this tensor is not one of the optimizer's. Pass the parameter itself, not its data.")
-    parameter, state = store.parameters([group])[index], store.entries.get(param, {})
+    parameter, state = store.find(param), store.entries.get(param, {})
     conversion.require_whole(parameter, state)
     result = {}
     for name, slot in zip(parameter.slot_keys, parameter.program.slots, strict=True):

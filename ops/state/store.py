@@ -12,7 +12,7 @@ from torch import Tensor
 from ...accelerator import pinned
 from ...accelerator.capture import is_capturing
 from ...accelerator.room import Need
-from ..options.description import Storage
+from ..options.description import StepOptions, Storage
 from ..options.family import StateEntry
 from ..options.owner import Options
 from ..options.values import Group
@@ -47,6 +47,9 @@ class StateStore:
         self.substitutes = SubstituteWatch()
         self.lent_averages: dict[Tensor, Tensor] | None = None
         """Inside `averaged()`, the average that each parameter holds in place of its own weights."""
+        self._in_step: tuple[StepOptions, Parameters] | None = None
+        self._places: dict[int, tuple[int, int]] = {}
+        """By its id, the group and the index at which each parameter was last seen."""
 
     @property
     def entries(self) -> defaultdict[Tensor, Any]:
@@ -60,6 +63,24 @@ class StateStore:
         """The parameters of all the optimizer's groups, or of the given ones."""
         groups = self.options.groups if groups is None else groups
         return Parameters(groups, list(map(self.options.layout_of, groups)))
+
+    def parameters_in_step(self, options: StepOptions) -> Parameters:
+        """All the buckets of one backward pass get the same object, so what it finds of them all is found once."""
+        if self._in_step is None or self._in_step[0] is not options:
+            self._in_step = options, Parameters(self.options.groups, options.layouts)
+        return self._in_step[1]
+
+    def find(self, param: Tensor) -> Parameter:
+        """The parameter, described within its own group. Finding each of many in turn takes linear time."""
+        groups = self.options.groups
+        at, index = self._places.get(id(param), (len(groups), 0))
+        if at >= len(groups) or not any(each is param for each in groups[at]["params"][index : index + 1]):
+            own = (enumerate(group["params"]) for group in groups)
+            self._places = {id(each): (at, index) for at, listed in enumerate(own) for index, each in listed}
+            if id(param) not in self._places:
+                raise ValueError("this tensor is not one of the optimizer's. Pass the parameter itself, not its data.")
+            at, index = self._places[id(param)]
+        return self.parameters([groups[at]])[index]
 
     def make_ready(self, parameter: Parameter) -> StateEntry:
         """Creates what the parameter's state lacks, and converts what is in another form."""

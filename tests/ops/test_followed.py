@@ -84,6 +84,8 @@ def test_each_element_follows_the_package(backend, followed):
     for own, other in zip(ours.param_groups, theirs.param_groups, strict=True):
         if "d" in other:
             assert float(own["d"]) == pytest.approx(other["d"], rel=2e-4) and other["d"] > 1.5 * other["d0"]
+        if "effective_lr" in other:
+            assert float(own["effective_lr"]) == pytest.approx(other["effective_lr"], rel=2e-4)
     if hasattr(ours, "eval"):
         ours.eval(), theirs.eval()
         assert_moved_alike(train(ours, 0), train(theirs, 0), problem())
@@ -250,6 +252,49 @@ def test_transformers_schedule_reads_the_rate_of_our_adafactor():
         return list(map(float, schedule.get_lr()))
 
     assert rates(ops.TransformersAdafactor) == pytest.approx(rates(USUAL[-1].theirs), rel=1e-5)
+
+
+@pytest.mark.parametrize("own", [{"d0": 1e-4}, {"d_coef": 0.5}, {"betas": (0.9, 0.9)}, {"prodigy_steps": 5}], ids=str)
+def test_joined_groups_of_prodigy_plus_must_estimate_alike(own):
+    def groups():
+        return [{"params": problem(), "lr": 0.5}, {"params": problem(), **own}]
+
+    ops.ProdigyPlusScheduleFree(groups())
+    with pytest.raises(ValueError, match=r"split_groups=False, .* must have the same"):
+        ops.ProdigyPlusScheduleFree(groups(), split_groups=False)
+
+
+def test_stable_adamw_reads_the_keys_of_optimis_groups():
+    followed = next(each for each in MODES if each.id == "stable_adamw_decoupled")
+
+    def run(cls, dtype):
+        first, second = groups_of(problem(dtype=dtype))
+        optimizer = followed.make([first | {"max_lr": 0.5, "beta1": 0.5}, second | {"beta2": 0.8}], cls)
+        train(optimizer, 6)
+        optimizer.param_groups[0].update(max_lr=0.1, beta1=0.7)
+        return train(optimizer, 6, 6)
+
+    assert_moved_alike(run(followed.ours, torch.float32), run(followed.theirs, torch.float64), problem())
+    optimizer = ops.StableAdamW([{"params": problem(dtype=torch.bfloat16), "kahan_sum": True}], lr=0.01)
+    train(optimizer, 1)
+    assert all("master_low" in entry for entry in optimizer.state.values())
+
+
+def test_transformers_adafactor_needs_a_rate_in_each_group_unless_it_chooses_its_own():
+    ops.TransformersAdafactor([{"params": problem(), "lr": None}])
+    optimizer = ops.TransformersAdafactor([{"params": problem(), "lr": 0.01}], relative_step=False)
+    with pytest.raises(ValueError, match="there is no rate but lr"):
+        optimizer.add_param_group({"params": problem()})
+    assert len(optimizer.param_groups) == 1
+
+
+@over([each for each in USUAL if each.id in ("adan", "adopt", "radam_schedule_free")])
+def test_our_checkpoint_goes_on_in_the_package(followed):
+    ours = followed.make(groups_of(params := problem()))
+    starts = train(ours, 14)
+    theirs = followed.make(groups_of([torch.nn.Parameter(each.detach().clone()) for each in params]), followed.theirs)
+    theirs.load_state_dict(through_a_file(ours.state_dict()))
+    assert_moved_alike(train(ours, 5, 14), train(theirs, 5, 14), starts)
 
 
 def test_the_names_that_people_try_first():

@@ -119,6 +119,7 @@ def assigning(value):
         (lambda: assigning(lambda p, g, s: norm(g)), "differs between its parameters"),
         (lambda: assigning(lambda p, g, s: s.step), "in place of s.step"),
         (lambda: assigning(lambda p, g, s: total_of_all(g) if s.ndim else 0), "more often for some shapes"),
+        (lambda: assigning(lambda p, g, s: total_of_all(g) * (1 + s.ndim)), "another value for some shapes"),
         (lambda: assigning(lambda p, g, s: total_of_all(orthogonalize(g))), "cannot have both"),
         (lambda: rule(lr=Slot(per="optimizer"))(lambda p, g, s: p), "which have that key"),
         (lambda: rule(lambda p, g, s: orthogonalize(g + p)), "mixes the two sides"),

@@ -104,6 +104,8 @@ def prodigy(
     d_numerator=_SHARED,
     d_denom=_SHARED,
     k=Slot(per="optimizer", init=1.0),
+    weight_sum=_SHARED,
+    effective_lr=Slot(per="optimizer", init=lambda p, lr: lr),
 )
 def prodigy_plus(
     p: Any,
@@ -153,8 +155,14 @@ def prodigy_plus(
     rate = in_element_precision(d * lr)
     s.points_averaged = where(rate > 0, 1 + s.points_averaged * (s.last_rate / rate) ** 2, s.points_averaged)
     s.last_rate = where(rate > 0, rate, s.last_rate)
-    share = where(rate > 0, 1 / s.points_averaged, 0)
-    share = where(schedulefree_c > 0, minimum(share * (1 - beta1) * schedulefree_c, 1), share)
+
+    def hastened(share: Any) -> Any:
+        return where(rate > 0, where(schedulefree_c > 0, minimum(share * (1 - beta1) * schedulefree_c, 1), share), 0)
+
+    share = hastened(1 / s.points_averaged)
+    # Trainers log effective_lr, which the package finds from one such sum for the whole group.
+    s.weight_sum += rate * rate
+    s.effective_lr = lr * (1 - beta1 * (1 - hastened(rate * rate / s.weight_sum)))
     step = rate * update + where(weight_decay_by_lr, rate, 1) * weight_decay * p
     p = towards(p, s.z, share) - (1 - beta1 * (1 - share)) * step
     s.z -= step

@@ -12,7 +12,7 @@ from .tensors import dense
 from .writer import Algorithm, Decoder, Entry, Misfit, SavedGroup, Writer, keys
 
 _PLUS_RECORDS = keys(
-    "optimiser_version effective_lr d_prev prev_d_numerator max_d_numerator shared_d running_d_numerator "
+    "optimiser_version d_prev prev_d_numerator max_d_numerator shared_d running_d_numerator "
     "running_d_denom running_weight_sum factored_fp32 fused_back_pass"
 )
 
@@ -60,7 +60,7 @@ def _from_prodigy_plus(saved: SavedGroup, live: Mapping[str, Any]) -> Decoder | 
     for key in _PLUS_RECORDS:
         options.pop(key, None)
     options["step"] = options["k"] - 1
-    return partial(_decoded_prodigy_plus, d=float(options["d"]), weight_sum=float(options.pop("weight_sum", 0)))
+    return partial(_decoded_prodigy_plus, d=float(options["d"]), weight_sum=float(options.get("weight_sum", 0)))
 
 
 def _decoded_prodigy_plus(entry: Entry, param: Tensor, d: float, weight_sum: float) -> Entry:
@@ -134,7 +134,7 @@ WRITERS = (
         "betas eps weight_decay r weight_lr_power train_mode silent_sgd_phase",
         "k weight_sum lr_max scheduled_lr foreach",
     ),
-    _writer("opforge's StableAdamW", _STABLE_ADAMW, "betas eps weight_decay decouple_lr decay_per_lr"),
+    _writer("opforge's StableAdamW", _STABLE_ADAMW, "betas eps weight_decay decouple_lr max_lr", "beta1 beta2"),
     Writer(
         "optimi's StableAdamW",
         _STABLE_ADAMW,
