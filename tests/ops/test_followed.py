@@ -13,18 +13,7 @@ from transformers.optimization import AdafactorSchedule
 from opforge import ops
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using weight_decay")
-SHAPES = [
-    (40, 33),
-    (6, 50),
-    (33,),
-    (),
-    (3, 5),
-    (36, 8, 1, 1),
-    (8, 34, 3, 3),
-    (48, 16, 3, 3),
-    (40, 3, 7, 5),
-    (33, 2, 5, 5),
-]
+SHAPES = [(40, 33), (6, 50), (33,), (), (3, 5), (36, 8, 1, 1), (8, 34, 3, 3), (48, 16, 3, 3)]
 PRODIGY, PRODIGY_PLUS = (next(each for each in USUAL if each.id == name) for name in ("prodigy", "prodigy_plus"))
 WITH_NORMUON = [*USUAL, Followed("normuon", "NorMuon", {"lr": 0.02})]
 
@@ -89,6 +78,15 @@ def test_each_element_follows_the_package(backend, followed):
     if hasattr(ours, "eval"):
         ours.eval(), theirs.eval()
         assert_moved_alike(train(ours, 0), train(theirs, 0), problem())
+
+
+@pytest.mark.thorough_on_stand_ins
+def test_prodigy_plus_follows_the_package_on_stems_and_patch_embeddings(backend):
+    """Another dimension stands between the two largest, and the package averages along it."""
+    shapes = [(40, 3, 7, 5), (33, 2, 5, 5), (34, 2, 6, 3), (32, 1, 3, 3), (36, 1, 10), (3, 2, 40)]
+    theirs = PRODIGY_PLUS.make(problem(dtype=torch.float64, shapes=shapes), PRODIGY_PLUS.theirs)
+    ours = PRODIGY_PLUS.make(problem(backend.device, shapes=shapes))
+    assert_moved_alike(train(ours, 20), train(theirs, 20), problem(shapes=shapes))
 
 
 @over(USUAL + MODES)
