@@ -54,6 +54,15 @@ def in_the_fallback(make: Make) -> Make:
     return make_and_plan
 
 
+def without_a_compiler(params: list[Tensor], grouped: bool) -> Step:
+    """A GPU's kernels need no host compiler, but the library that reads the tensors' layouts does."""
+    with mock.patch("opforge.ops.engine.watch.load_tensor_reader", return_value=None):
+        step = ours(params, grouped)
+        assert step is not None
+        step()
+    return step
+
+
 def torch_clipped(params: list[Tensor], grouped: bool) -> Step:
     step = torch_fused(params, grouped)
     return lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True), step())
@@ -79,6 +88,7 @@ def contenders(kind: str, device: str) -> dict[str, Make]:
     deepspeed_adam = "FusedAdam" if device == "cuda" else "DeepSpeedCPUAdam"
     return {
         "AdamW and fallback": {"opforge": ours, "our fallback": in_the_fallback(ours), "torch foreach": torch_foreach},
+        "AdamW, no host compiler": {"opforge": without_a_compiler, "torch fused": torch_fused},
         "AdamW": {
             "opforge": ours,
             "torch fused": torch_fused,

@@ -78,6 +78,7 @@ def cases(device: str) -> dict[str, Case]:
     listed += [Case(name, large, compiles=False) for name in ("AdEMAMix", "AdamWScheduleFree")]
     listed.append(Case("AdamW", large, {"ema_decay": 0.999}, compiles=False))
     workloads = ("llama-1b", "gpt2-124m", "lora-448") if device == "cuda" else ("lora-448",)
+    listed += [Case("Adafactor", workload, compiles=False) for workload in ("convs-1x1", "resnet50")]
     listed += [Case("Muon", workload, compiles=workload == "gpt2-124m") for workload in workloads]
     return {case.name: case for case in listed}
 
@@ -98,6 +99,7 @@ def followed_cases(device: str) -> dict[str, Case]:
     pairs += [(name, large) for name in ("Adan", "ADOPT", "StableAdamW", "RAdamScheduleFree")]
     listed = [Case(name, workload, {}, False, settings.get(name, {})) for name, workload in pairs]
     listed.append(Case("Prodigy", large, {"state_dtype": "int8"}, False, settings["Prodigy"]))
+    listed += [Case("CAME", "smollm-135m", each, False, settings["CAME"]) for each in ({}, {"state_dtype": "int8"})]
     return {case.name: case for case in listed}
 
 

@@ -65,6 +65,12 @@ def compiler_cells(row: dict[str, Any]) -> dict[str, str]:
     return cells | {f"first step, {name}, s": figure(seconds) for name, seconds in row["first_step_s"].items()}
 
 
+def scaling_cells(row: dict[str, Any]) -> dict[str, str]:
+    few, many = row["ms"].values()
+    times = {f"{int(count):,} tensors, ms": figure(ms) for count, ms in row["ms"].items()}
+    return {"call": row["case"]} | times | {"growth": f"{many / few:.1f}x"}
+
+
 def training_cells(row: dict[str, Any]) -> dict[str, str]:
     rounds = row["step_ms_by_round"]
     return {
@@ -200,6 +206,7 @@ CELLS = {
     "loading": load_cells,
     "calls": call_cells,
     "compilers": compiler_cells,
+    "scaling": scaling_cells,
     "training": training_cells,
     "compact": compact_cells,
     "quality": quality_cells,

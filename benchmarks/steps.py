@@ -43,6 +43,7 @@ def cases(device: str) -> list[Case]:
         Case("AdamW", "bf16", large, 14),
         *(Case("AdamW", "fp32", name, 28, twist) for twist in ("", "moving") for name in ("lora-448", "tiny-2000")),
         Case("AdamW", "fp32", "lora-448", 28, "a group each"),
+        *([Case("AdamW, no host compiler", "fp32", "lora-448", 28)] if device == "cuda" else []),
         Case("AdamW", "fp32", "demo-42", 28),
         Case("AdamW and fallback", "fp32", "tiny-2000", 28),
         *(Case("clip + AdamW", "fp32", name, 32) for name in (large, "demo-42")),

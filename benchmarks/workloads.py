@@ -36,6 +36,16 @@ LLAMA_1B = {
 LLAMA_8B = LLAMA_1B | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 """Llama-3-8B, which has an output head of its own."""
 
+SMOLLM_135M = {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+}
+"""Most of its rows are no whole blocks of 8-bit state."""
+
 
 def llama(config: dict[str, int]) -> Shapes:
     width, inner = config["hidden_size"], config["intermediate_size"]
@@ -49,7 +59,9 @@ WORKLOADS: dict[str, Shapes] = {
     "gpt2-124m": gpt2(12, 768),
     "gpt2-1.5b": gpt2(48, 1600),
     "llama-1b": llama(LLAMA_1B),
+    "smollm-135m": llama(SMOLLM_135M),
     "resnet50": resnet50(),
+    "convs-1x1": [shape for shape in resnet50() if shape[2:] == (1, 1)],
     "lora-448": [(16, 4096), (4096, 16)] * 224,
     "tiny-2000": [(1024,)] * 2000,
     "matrices-500": [(64, 64)] * 500,
