@@ -10,24 +10,40 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+_LOOSE_CONTINUATION = re.compile(r"\\([ \t\r]+)\n")
+# As for a compiler, what is never closed runs to the end of its line or of the file, so no text is searched twice.
 _COMMENT_OR_LITERAL = re.compile(
-    r"""//(?:\\\n|[^\n])*|/\*.*?\*/|R"(\w*)\(.*?\)\1"|"(?:\\.|[^"\\\n])*"|(?<![\da-fA-F])'(?:\\.|[^'\\\n])+'""",
-    re.DOTALL,
+    r"""
+    //(?:\\\n|[^\n])* | /\*.*?(?:\*/|\Z)
+    | \b(?:u8|[uUL])?R"(?P<delimiter>[^\s()\\]{0,16})\(.*?(?:\)(?P=delimiter)"|\Z)
+    | (?P<number>\b\d(?:'?\w|\.)*)  # An apostrophe between digits begins no character.
+    | "(?:\\.|[^"\\\n])*"? | '(?:\\.|[^'\\\n])*'?
+    """,
+    re.DOTALL | re.VERBOSE,
 )
 _DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(\w*)(?:\\\n|[^\n])*", re.MULTILINE)
 _BOUNDARY = re.compile(rf"{_DIRECTIVE.pattern}|[{{}};]", re.MULTILINE)
-_PARENTHESIZED = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
+_DEAD_BRANCH = re.compile(r"\s*#\s*if\s+0\s*")
+_DEEPEST_PARENTHESES = 8
+_PARENTHESIZED = r"\((?:[^()]|" * (_DEEPEST_PARENTHESES - 1) + r"\([^()]*\)" + r")*\)" * (_DEEPEST_PARENTHESES - 1)
 _ANGLED = r"<(?:[^<>]|<(?:[^<>]|<[^<>]*>)*>)*>"
 _ATTRIBUTE = re.compile(
-    rf"\b__(?:declspec|(?:attribute|launch_bounds|cluster_dims|maxnreg)__)\s*{_PARENTHESIZED}|\[\[.*?\]\]"
+    rf"\b(?:alignas|__declspec|__(?:align|attribute|launch_bounds|cluster_dims|maxnreg)__)\s*{_PARENTHESIZED}"
+    r"|\[\[(?:[^\[\]]|\[[^\[\]]*\])*\]\]"
 )
 _MACRO = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(?![\w(])((?:\\\n|[^\n])*)", re.MULTILINE)
-_SIGNATURE = re.compile(rf"\b(\w+)\s*({_PARENTHESIZED})\s*(noexcept\s*)?(?:->([^()]*))?$")
+_LONGEST_SPECIFIERS = 2000
+"""No real macro of specifiers is longer. Without a limit, macros that name each other twice would double it."""
+_SIGNATURE = re.compile(
+    rf"\b(\w+)\s*({_PARENTHESIZED})\s*((?:noexcept|throw)\s*(?:{_PARENTHESIZED}\s*)?)?"
+    rf"(?:->((?:[^()]|(?<=decltype){_PARENTHESIZED})*))?$"
+)
 _EXTERN_C = re.compile(r'\bextern\s*"C"')
 _NOT_EXPORTED = re.compile(r"\b(static|constexpr|consteval|template|operator|else)\b|=|::\s*$|\"C\+\+\"")
 _DESCRIPTION = re.compile(rb"opforge\(([a-p]{4})((?:[vpctkr][fgiubvo][a-p]{4})+)\)")
 _DEFINES_SCALAR = re.compile(
-    r"\b(using|struct|class|enum|union)\s+scalar_t\b|^[^=]*\bscalar_t\s*;|\btypedef[^;(<]*\bscalar_t\s*,"
+    r"\b(using|struct|class|enum|union)\s+scalar_t\b|^[^=]*\bscalar_t\s*;"
+    r"|\btypedef(?:(?!\btypedef\b)[^;(<])*\bscalar_t\s*,"
 )
 _DTYPES = {"f": "float", "g": "bfloat", "i": "int", "u": "uint"}
 _PASSING = {"v": "value", "p": "pointer", "c": "const pointer", "t": "tensor", "k": "const tensor", "r": "reference"}
@@ -84,6 +100,7 @@ class _Head(NamedTuple):
 class _Scope(NamedTuple):
     linkage: str
     namespace: str
+    outer: "_Scope | None"
 
 
 class _Function(NamedTuple):
@@ -99,7 +116,8 @@ class _Function(NamedTuple):
     is_exportable: bool
     says_extern_c: bool
     is_kernel: bool
-    is_noexcept: bool
+    exceptions: str
+    """The noexcept or throw() after the parameters, as it is written."""
 
     @property
     def full_name(self) -> str:
@@ -110,7 +128,7 @@ class DescribedSource:
     """A source whose `text` makes the compiler describe its exported functions, or only its kernels."""
 
     def __init__(self, source: str, only_kernels: bool, flags: Sequence[str]) -> None:
-        self.code = _COMMENT_OR_LITERAL.sub(_blank, source)
+        self.code = _COMMENT_OR_LITERAL.sub(_blank, _LOOSE_CONTINUATION.sub(r"\1\\\n", source))
         """The source without its comments and literals."""
         heads = list(_heads(self.code))
         macros = _specifier_macros(self.code, flags)
@@ -157,12 +175,15 @@ class DescribedSource:
 def _insertions(definitions: list[_Function], declarations: list[_Function], overloaded: set[str]) -> dict[int, str]:
     """The text to put at each offset of the source."""
     insertions: dict[int, str] = {}
-    full_names = [each.full_name for each in definitions]
+    name_indices: dict[str, int] = {}
+    by_name: dict[str, list[_Function]] = {}
+    for each in declarations:
+        by_name.setdefault(each.full_name, []).append(each)
     for index, definition in enumerate(definitions):
         is_c = "true"
-        earlier = [each for each in declarations if each.full_name == definition.full_name]
+        earlier = by_name.get(definition.full_name, [])
+        name_index = name_indices.setdefault(definition.full_name, index)
         if not definition.says_extern_c and all(each.parameters is not None for each in (definition, *earlier)):
-            name_index = full_names.index(definition.full_name)
             insertions |= {each.end: f" OPFORGE_DECLARE({name_index}, {_listed(each)})" for each in earlier}
             is_c = f"OPFORGE_IS_DECLARED({name_index}, {_listed(definition)})"
         insertions[definition.end] = _description(index, definition, is_c, definition.name in overloaded)
@@ -180,7 +201,7 @@ def _description(index: int, definition: _Function, is_c: str, is_overloaded: bo
     # Here the function's name may also be an overload's or a parameter's, so its type is spelt out as we read it.
     # A C function that is declared again with another type is an error, which makes the compiler confirm that reading.
     again = f"{'__global__ ' * definition.is_kernel}{definition.result} {name}({listed})"
-    confirmation = f"{{ {again}{' noexcept' * definition.is_noexcept}; }}"
+    confirmation = f"{{ {again}{definition.exceptions and ' '}{definition.exceptions}; }}"
     return f"OPFORGE_DESCRIBE({index}, {name}, {is_c}, {definition.result}({listed})) {confirmation}"
 
 
@@ -193,37 +214,39 @@ def _leaves_scalar_open(heads: list[_Head]) -> bool:
 
 
 def _blank(match: re.Match[str]) -> str:
-    return match[0] if match[0] in ('"C"', '"C++"') else " " * len(match[0])
+    return match[0] if match["number"] or match[0] in ('"C"', '"C++"') else " " * len(match[0])
 
 
 def _heads(code: str) -> Iterator[_Head]:
     """Yields the text that precedes each `;` and each body, in every branch of every #if."""
     start = 0
-    scopes: tuple[_Scope, ...] = (_Scope("C++", ""),)  # The file has a scope, and so has each open brace.
-    scopes_at_if = []
+    scope = _Scope("C++", "", None)  # The file has a scope, and so has each open brace.
+    open_ifs: list[tuple[_Scope, bool]] = []  # Each has its scope, and says whether this branch is never compiled.
     for boundary in _BOUNDARY.finditer(code):
         if (directive := boundary[1]) is not None:
             if directive.startswith("if"):
-                scopes_at_if.append(scopes)
-            elif directive.startswith("el") and scopes_at_if:  # Each branch may open the same brace.
-                scopes = scopes_at_if[-1]
-            elif directive == "endif":
-                del scopes_at_if[-1:]
+                open_ifs.append((scope, bool(_DEAD_BRANCH.fullmatch(boundary[0]))))
+            elif directive.startswith("el") and open_ifs:  # Each branch may open the same brace.
+                scope = open_ifs[-1][0]
+                open_ifs[-1] = scope, False
+            elif directive == "endif" and open_ifs:
+                at_if, is_dead = open_ifs.pop()
+                scope = at_if if is_dead else scope
             continue
         head, start = code[start : boundary.start()], boundary.end()
         if boundary[0] == "}":
-            scopes = scopes[:-1] or scopes
+            scope = scope.outer or scope
         elif boundary[0] == "{":
             plain = _DIRECTIVE.sub("", head)
             if block := re.search(r'\bextern\s*"(C|C\+\+)"\s*$', plain):
-                scopes += (_Scope(block[1], scopes[-1].namespace),)
+                scope = _Scope(block[1], scope.namespace, scope)
             elif named := re.search(r"\bnamespace\b\s*([\w:]*)", plain):
-                scopes += (_Scope(scopes[-1].linkage, f"{scopes[-1].namespace}::{named[1]}"),)
+                scope = _Scope(scope.linkage, f"{scope.namespace}::{named[1]}", scope)
             else:
-                yield _Head(head, boundary[0], start, *scopes[-1])
-                scopes += (_Scope("", scopes[-1].namespace),)
+                yield _Head(head, boundary[0], start, scope.linkage, scope.namespace)
+                scope = _Scope("", scope.namespace, scope)
         else:
-            yield _Head(head, boundary[0], start, *scopes[-1])
+            yield _Head(head, boundary[0], start, scope.linkage, scope.namespace)
 
 
 def _specifier_macros(code: str, flags: Sequence[str]) -> dict[str, str]:
@@ -232,6 +255,8 @@ def _specifier_macros(code: str, flags: Sequence[str]) -> dict[str, str]:
     macros: dict[str, str] = {}
     for name, text in (*by_flags, *_MACRO.findall(code)):
         body = _expanded(text.replace("\\\n", " "), macros)
+        if len(body) > _LONGEST_SPECIFIERS:
+            continue
         if (_EXTERN_C.search(body) or "__global__" in body) and "{" not in body:
             macros[name] = body
         elif body.strip() and not _ATTRIBUTE.sub("", body).strip():
@@ -256,7 +281,7 @@ def _function(head: _Head, text: str) -> _Function | None:
     marked = _ATTRIBUTE.sub(" ", _DIRECTIVE.sub(lambda match: "\f" if match[1].startswith(("if", "el")) else "", text))
     if (signature := _SIGNATURE.search(marked)) is None:
         return None
-    name, listed, noexcept, trailing_result = signature.groups()
+    name, listed, exceptions, trailing_result = signature.groups()
     before = marked[: signature.start()]
     specifiers = re.split(rf"{_EXTERN_C.pattern}|\)", before)[-1]
     result = trailing_result or re.sub(r"\b(inline|extern|__global__)\b", "", specifiers)
@@ -273,7 +298,7 @@ def _function(head: _Head, text: str) -> _Function | None:
         is_exportable=is_exportable,
         says_extern_c=is_exportable and (head.linkage == "C" or bool(_EXTERN_C.search(before))),
         is_kernel="__global__" in before,
-        is_noexcept=bool(noexcept),
+        exceptions=" ".join((exceptions or "").split()),
     )
 
 

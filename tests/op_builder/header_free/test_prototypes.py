@@ -2,6 +2,7 @@
 
 import ctypes
 import shutil
+import tracemalloc
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from support.build_harness import builder_of, load_kernels, write
 
 from opforge.op_builder import CompileError, CUDAKernelBuilder
+from opforge.op_builder.kernels.prototypes import DescribedSource
 from opforge.op_builder.toolchains import cuda_module
 from opforge.op_builder.toolchains.nvrtc import NvrtcToolchain
 
@@ -127,6 +129,48 @@ def test_blocks_arrays_overloads_and_typedefs(compiler, tmp_path, cache, monkeyp
     assert ops.add(Pair(1, 2)) == 6
     with pytest.raises(TypeError, match="has 8 bytes"):
         ops.add(ctypes.c_int(1))
+
+
+MISLEADING = r"""
+    #define LOOSE_END(x) \<space>
+        }
+    extern "C" {
+    typedef struct alignas(16) { float x; } Aligned;
+    const char opening = u8'{';
+    const char* const note = R"--(" })--";
+    static int closes(char c) { switch (c) { case'}': return 1'0; } return 0; }
+    #if 0
+    void abandoned() {
+    #endif
+    int conditional(int conditional) noexcept(true) { return conditional + closes('}'); }
+    int dated(int n) throw() { return n + 1; }
+    auto deduced(int n) -> decltype(1) { return n + 2; }
+    __attribute__((aligned((((8) + 8) * 2)))) int nested(int n) { return n + 3; }
+    }
+    int outside() { return 1; }
+""".replace("<space>", " ")
+
+
+def test_text_that_looks_like_a_brace_or_a_function_and_is_none(tmp_path):
+    ops = load_kernels(tmp_path, "misleading", MISLEADING)
+    results = {name: function(1) for name, function in vars(ops).items()}
+    assert results == {"conditional": 11, "dated": 2, "deduced": 3, "nested": 4}
+
+
+@pytest.mark.parametrize("opening", ["/* ", 'R"(\n', '"\\"'])
+def test_what_is_never_closed_is_read_once_to_its_end(opening):
+    """A search that began again at each later opening would take quadratic time."""
+    assert DescribedSource(f"{opening} void f() {{}}", False, []).code.strip() == ""
+
+
+def test_macros_that_double_at_each_level_are_not_expanded():
+    lines = ["#define A0 __attribute__((cold))", *(f"#define A{at + 1} A{at} A{at}" for at in range(18))]
+    tracemalloc.start()
+    try:
+        source = DescribedSource("\n".join([*lines, 'extern "C" A1 void f() {}']), False, [])
+        assert source.exported_names == ["f"] and tracemalloc.get_traced_memory()[1] < 2_000_000
+    finally:
+        tracemalloc.stop()
 
 
 TYPEDEFS = {
