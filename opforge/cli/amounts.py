@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Mapping
+from decimal import Decimal
 
 _AMOUNT = re.compile(r"((?:[1-9]\d{0,2}(?:[,_ ]\d{3})+|\d*)(?:\.\d*)?(?:e[+-]?\d{1,3})?)\s*([a-z]*)", re.ASCII)
-_COUNT_UNITS = {"": 1, "k": 1e3, "m": 1e6, "million": 1e6, "b": 1e9, "bn": 1e9, "g": 1e9, "billion": 1e9, "t": 1e12}
-_MOST_PARAMETERS = 1e15
+_POWERS_OF_TEN = {"": 0, "k": 3, "m": 6, "million": 6, "b": 9, "bn": 9, "g": 9, "billion": 9, "t": 12}
+_COUNT_UNITS = {unit: 10**power for unit, power in _POWERS_OF_TEN.items()}
+_MOST_PARAMETERS = 10**15
 SIZE_UNITS = {
     letter + ending: 2**power for letter, power in (("m", 20), ("g", 30), ("t", 40)) for ending in ("", "b", "i", "ib")
 }
@@ -15,7 +17,7 @@ _SMALLEST_SIZE, _LARGEST_SIZE = 1 << 28, 1 << 46
 
 def read_count(text: str) -> int:
     count = _amount(text, _COUNT_UNITS)
-    if 1 <= count <= _MOST_PARAMETERS and abs(count - round(count)) <= 1e-9 * count:
+    if 1 <= count <= _MOST_PARAMETERS and _is_whole(count, text):
         return round(count)
     raise ValueError(
         f"{text!r} is not a whole number of parameters from 1 to {_MOST_PARAMETERS:g}. "
@@ -36,17 +38,21 @@ def read_size(flag: str, text: str) -> int:
 def read_whole(flag: str, text: str, most: int) -> int:
     """A length of 4k is 4,096 tokens."""
     number = _amount(text, {"": 1, "k": 1 << 10, "m": 1 << 20})
-    # In 4.000 the point may well stand between thousands.
-    if 1 <= number <= most and number == round(number) and not re.fullmatch(r"\d+\.\d{3}", text.strip()):
+    if 1 <= number <= most and _is_whole(number, text):
         return round(number)
     raise ValueError(f"{flag} {text!r} is not a whole number from 1 to {most:,}. Write it in digits, such as 16.")
 
 
-def _amount(text: str, units: Mapping[str, float]) -> float:
+def _is_whole(number: Decimal, text: str) -> bool:
+    # In 4.000 the point may well stand between thousands.
+    return number == round(number) and not re.fullmatch(r"\d+\.\d{3}", text.strip())
+
+
+def _amount(text: str, units: Mapping[str, int]) -> Decimal:
     """It is 0 if the text is no number with one of the units."""
     found = _AMOUNT.fullmatch(" ".join(text.lower().split()))
     digits = re.sub("[,_ ]", "", found[1]) if found else ""
     if not (found and re.match(r"\.?\d", digits) and found[2] in units):
-        return 0
+        return Decimal(0)
     # In 1,235B the comma may well be a decimal one.
-    return 0 if found[2] and "," in found[1] else float(digits) * units[found[2]]
+    return Decimal(0) if found[2] and "," in found[1] else Decimal(digits) * units[found[2]]

@@ -1,13 +1,13 @@
 """`opforge inspect`: says what each CUDA kernel of an op uses, or prints its code. It needs no GPU."""
 
 import argparse
-import ast
 import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..launcher.settings import value_of
 from ..op_builder import OpBuilder, OptimizerBuilder
 from ..op_builder.errors import naming_errors
 from ..op_builder.kernels.builders import libraries_of
@@ -107,11 +107,7 @@ def _dtype(typed: str | None) -> str | None:
 
 def _constant(typed: str) -> tuple[str, Any]:
     name, _, text = map(str.strip, typed.partition("="))
-    try:
-        value = ast.literal_eval(text.capitalize())
-    except (ValueError, SyntaxError):
-        value = None
-    if not isinstance(value, (int, float)):
+    if not isinstance(value := value_of(text), (int, float)):
         raise ValueError(f"--set {typed} is not understood. Give a name and a number, such as WIDTH=128.")
     return name, value
 

@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ class Settings(NamedTuple):
 
     @property
     def options(self) -> dict[str, Any]:
-        return {name: _value_of(text) for name, text in self.texts.items() if text}
+        return {name: value_of(text) for name, text in self.texts.items() if text}
 
     @property
     def dropped(self) -> set[str]:
@@ -35,8 +36,10 @@ class Settings(NamedTuple):
         return {name for name, text in self.texts.items() if not text}
 
 
-def _value_of(text: str) -> Any:
+def value_of(text: str) -> Any:
+    """The Python literal that was typed, or else the text itself."""
     try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+        with warnings.catch_warnings(action="ignore"):  # Python would warn of the text as if it were a program's.
+            return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError):
         return _WORDS.get(text.lower(), text)

@@ -103,6 +103,7 @@ def test_an_optimizer(capsys):
         ("both --arch cpu", "add --assembly"),
         ("both --dtype int8", "Use one of float32"),
         ("both --set WIDTH", "such as WIDTH=128"),
+        ("both --set WIDTH={{}}", "such as WIDTH=128"),
         ("both --set width=3", "Did you mean WIDTH"),
         ("only_cpu", "no kernels for cuda. Try --arch cpu --assembly"),
     ],

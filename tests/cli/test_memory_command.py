@@ -21,7 +21,9 @@ def test_counts_as_people_type_them(text, count):
     assert amounts.read_count(text) == count
 
 
-@pytest.mark.parametrize("text", ["", "0", "1.5", "1,5B", "1,235B", "8GB", "8x7B", "1e999", "9" * 5000])
+@pytest.mark.parametrize(
+    "text", ["", "0", "1.5", "1000000000.5", "350.000", "1,5B", "1,235B", "8GB", "8x7B", "1e999", "9" * 5000]
+)
 def test_what_is_no_count_is_refused(text, capsys):
     assert main(["memory", text]) == 1
     assert "Write it as 8B" in capsys.readouterr().err
