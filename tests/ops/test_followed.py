@@ -1,13 +1,13 @@
 """The catalog's optimizers against their own packages, element by element, and under the shared options."""
 
 import copy
-import io
 
 import pytest
 import torch
 from support.backends import needs_cuda
 from support.checking import assert_same_bits, everything, exact
-from support.peers import MODES, USUAL, Followed, over
+from support.peers import MODES, USUAL, Followed, assert_moved_alike, over
+from support.storage import through_a_file
 from transformers.optimization import AdafactorSchedule
 
 from opforge import ops
@@ -45,18 +45,6 @@ def train(optimizer, steps, first=0):
         for group in optimizer.param_groups if step == 9 else ():
             group["lr"] = group["lr"] and group["lr"] * 0.8
     return [exact(param) for param in params]
-
-
-def assert_moved_alike(actual, expected, starts, share=2e-4):
-    """Each element is held to a share of the farthest that any in its tensor has moved."""
-    for own, theirs, start in zip(actual, expected, starts, strict=True):
-        moved = float((theirs - exact(start)).abs().max())
-        torch.testing.assert_close(own, theirs, rtol=3e-6, atol=share * moved)
-
-
-def through_a_file(checkpoint):
-    torch.save(checkpoint, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), map_location="cpu")
 
 
 @over(USUAL + MODES)

@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+from followed_sequences import FollowedSequence
 from sequences import Sequence
 from support.cases import ADAMW, CASE, each_class
 from support.checking import assert_same_bits, everything, make_params, run_steps
+from support.peers import MUONS, USUAL, over
+from support.storage import STORAGES
 
 from opforge.accelerator import pinned
 
@@ -17,6 +20,25 @@ def test_a_random_sequence(case, backend, thorough, monkeypatch):
     monkeypatch.setattr(pinned, "SMALLEST_BYTES", 500)  # so that on a GPU some of these small tensors are offloaded
     for seed in range(6 if thorough and not backend.is_stand_in else 1):
         Sequence(case, backend, seed).run(events=40)
+
+
+def is_usual(followed, storage, backend):
+    """These need few kernels that other tests do not build. Prodigy has the most state, and numbers in its groups."""
+    if followed.id == "prodigy":
+        return storage in ("fp32", "stochastic_bf16", "compact")
+    return backend.name == "cpu" and storage in ("fp32", "stochastic_bf16")
+
+
+@over(USUAL + MUONS)
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.thorough_on_stand_ins
+@pytest.mark.thorough_if(
+    lambda followed, storage, backend: backend.device == "cpu" and not is_usual(followed, storage, backend)
+)
+def test_a_random_sequence_of_a_followed_optimizer(followed, storage, backend, thorough, monkeypatch):
+    monkeypatch.setattr(pinned, "SMALLEST_BYTES", 500)
+    for seed in range(3 if thorough and not backend.is_stand_in else 1):
+        FollowedSequence(followed, storage, backend, seed).run(events=30)
 
 
 def test_masters_can_be_turned_on_and_off_in_a_run(backend):

@@ -4,14 +4,18 @@ import functools
 import importlib
 import importlib.util
 import sys
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import pytest
+import torch
 
 from opforge import ops
 from opforge.catalog import ENTRIES
+from support import reference
+from support.checking import exact
 
 
 @functools.cache
@@ -51,6 +55,31 @@ class Followed(NamedTuple):
         return optimizer
 
 
+class FollowedByFormula(Followed):
+    """No package computes these in float64: torch's Muon iterates in bf16, and NorMuon has no package."""
+
+    @property
+    def theirs(self):
+        return functools.partial(_ByFormula, formula=getattr(reference, self.name.lower()))
+
+
+class _ByFormula(torch.optim.Optimizer):
+    def __init__(self, params, formula, **options):
+        super().__init__(params, options)
+        self._formula = formula
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            options = {name: value for name, value in group.items() if name != "params"}
+            for param in (each for each in group["params"] if each.grad is not None):
+                state = self.state[param] = defaultdict(int, self.state[param])
+                state["step"] += 1
+                weights, slots = self._formula(param, param.grad, state, state["step"], **options)
+                param.copy_(weights)
+                state |= slots
+
+
 _FIXED_RATE = {"lr": 0.01, "relative_step": False, "scale_parameter": False}
 _NO_TRITON = {"triton": False}  # Where Triton is installed, optimi would use it even for CPU tensors.
 _SLOW_PRODIGY = {"decouple": False, "use_bias_correction": True, "safeguard_warmup": True, "growth_rate": 1.5}
@@ -64,6 +93,7 @@ USUAL = [
     Followed("stable_adamw", "StableAdamW", _NO_TRITON | {"lr": 0.01}),
     Followed("adafactor", "TransformersAdafactor", {}),
 ]
+MUONS = [FollowedByFormula("muon", "Muon", {"lr": 0.02}), FollowedByFormula("normuon", "NorMuon", {"lr": 0.02})]
 MODES = [
     Followed("adan_cautious", "Adan", {"lr": 0.01, "no_prox": True, "caution": True}),
     Followed(
@@ -87,6 +117,13 @@ MODES = [
     Followed("adafactor_as_in_the_trainer", "TransformersAdafactor", _FIXED_RATE),
     Followed("adafactor_momentum", "TransformersAdafactor", {"beta1": 0.8, "warmup_init": True, "decay_rate": -0.5}),
 ]
+
+
+def assert_moved_alike(actual, expected, starts, share=2e-4):
+    """Each element is held to a share of the farthest that any in its tensor has moved."""
+    for own, theirs, start in zip(actual, expected, starts, strict=True):
+        moved = float((theirs - exact(start)).abs().max())
+        torch.testing.assert_close(own, theirs, rtol=3e-6, atol=share * moved)
 
 
 def over(cases):

@@ -229,3 +229,14 @@ def muon(p, g, state, t, *, lr, weight_decay, momentum=0.95, nesterov=True, adju
     k = 0.2 * max(rows, columns) ** 0.5 if adjust_lr_fn == "match_rms_adamw" else max(1, rows / max(1, columns)) ** 0.5
     step = orthogonalized(u).reshape(p.shape) if p.numel() else 0
     return p * (1 - lr * weight_decay) - lr * k * step, {"momentum_buffer": buffer}
+
+
+def normuon(p, g, state, t, *, lr, weight_decay, momentum=0.95, beta2=0.95):
+    if p.dim() < 2:
+        return muon(p, g, state, t, lr=lr, weight_decay=weight_decay)
+    buffer = momentum * state["momentum_buffer"] + (1 - momentum) * g
+    x = orthogonalized(buffer.flatten(1) if p.dim() > 3 else buffer)
+    v = beta2 * state["v"] + (1 - beta2) * x.square().mean(-1, keepdim=True)
+    n = x / v.sqrt()
+    step = 0.2 * n / n.square().mean((-2, -1), keepdim=True).sqrt()
+    return p * (1 - lr * weight_decay) - lr * step.reshape(p.shape), {"momentum_buffer": buffer, "v": v}
