@@ -177,6 +177,8 @@ class FollowedSequence:
 
     def _has_the_same_bits_in_backward(self):
         """Prodigy refuses to step there. Muon's matrices are batched otherwise, which changes their last bits."""
+        if self.followed.ours is ops.ProdigyPlusScheduleFree and self.backend.name == "mps":
+            return False  # Metal's kernels find d in float, and after backward torch finds it from the buckets' sums.
         return not issubclass(self.followed.ours, ops.Prodigy | ops.Muon)
 
     def _new_group(self):
