@@ -16,7 +16,7 @@ from opforge.memory import offload
 from opforge.ops import AdamW
 
 TOO_SHORT_TO_PARK, LONGEST = 2, 64
-IN_BACKWARD = {"step_in_backward": True, "clipping": "running", "bucket_bytes": 2000}
+IN_BACKWARD = {"step_in_backward": True, "clipping": "running", "bucket_bytes": 3000}
 SEGMENT_BYTES = 2 << 20
 """torch's allocator reserves this much at a time for small tensors. All of this model's fit into one segment."""
 
