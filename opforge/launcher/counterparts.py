@@ -47,8 +47,6 @@ def check(settings: Settings) -> None:
                 table.read(name, {name: value})
         except TypeError as error:
             raise ValueError(f"--set {error}") from error
-        except OverflowError as error:
-            raise ValueError(f"--set {name}: the number is too large for a float. Use a smaller one.") from error
 
 
 def construct(

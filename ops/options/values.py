@@ -2,6 +2,7 @@
 
 import enum
 import math
+import sys
 import numbers
 import warnings
 from collections.abc import Mapping, Sequence, Set
@@ -29,11 +30,16 @@ def number(name: str, value: Any, low: float = 0.0, below: float = math.inf, hig
     value = value.item() if isinstance(value, Tensor) else value
     if isinstance(value, str) or not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a number, but got {value!r}")
-    if not (low <= value < below and value <= high and math.isfinite(value)):
+    if not (low <= value < below and value <= high and _is_finite(value)):
         limits = {"of at least": low, "below": below, "of at most": high}
         wanted = " and".join(f" {words} {limit:g}" for words, limit in limits.items() if math.isfinite(limit))
         raise ValueError(f"{name} must be a finite number{wanted}, but got {value!r}")
     return float(value)
+
+
+def _is_finite(value: Any) -> bool:
+    """An int may be too large to become a float."""
+    return abs(value) <= sys.float_info.max if isinstance(value, int) else math.isfinite(value)
 
 
 def number_or_infinity(name: str, value: Any, low: float = 0.0) -> float:
