@@ -2,8 +2,8 @@
 
 import enum
 import math
-import sys
 import numbers
+import sys
 import warnings
 from collections.abc import Mapping, Sequence, Set
 from typing import Any

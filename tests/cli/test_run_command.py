@@ -105,7 +105,7 @@ def test_options_as_people_type_them(started):
         (["--set", "state_dtype=int7", "-m", "x"], "int7"),
         (["--set", "seed={[1]}", "-m", "x"], "seed must be"),
         (["--set", f"seed={'-' * 5000}1", "-m", "x"], "seed must be"),
-        (["--set", f"grad_multiplier={'9' * 400}", "-m", "x"], "grad_multiplier: the number is too large"),
+        (["--set", f"grad_multiplier={'9' * 400}", "-m", "x"], "grad_multiplier must be a finite number"),
         (["--optimizer", "Shampoo", "-m", "x"], "AdamW"),
         (["--optimizer", "lion", "--set", "eps=1e-8", "-m", "x"], "--set eps"),
     ],
