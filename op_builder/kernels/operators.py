@@ -154,7 +154,8 @@ def _routed(prototype: Prototype, label: str, direct: Any, packet: Any) -> Calla
         if sum(takes_tensor) > 1:
             owners = sharing.owners_of(tensors, written, sees_shape)
         targets = sharing.targets_among(tensors, [written[at] and sees_shape[at] for at in range(len(plain))])
-        if sharing.OVERLAPS in owners or any(may_overlap_itself(each) for each in targets):
+        overlaps = [may_overlap_itself(each) for each in targets]  # torch 2.14 fails to trace a generator here.
+        if sharing.OVERLAPS in owners or any(overlaps):
             if not is_dynamo_compiling():
                 raise ValueError(why_not)
             torch_private.break_graph(why_not)

@@ -49,8 +49,8 @@ class CompiledDriver(Driver):
         self, builder: OptimizerBuilder, program: Program, variants: Sequence[Variant], verbose: bool
     ) -> dict[Variant, Any]:
         plain = builder.standing_variants(program)
-        if program.walks_rows and len(set(plain) & set(variants)) == 1:
-            plain = ()  # Such a program takes over a second for each variant, so a step builds only its own.
+        if len(set(plain) & set(variants)) == 1 and any(each.walks_rows for each in (program, *builder.programs())):
+            plain = ()  # Such an op takes over a second for each variant, so a step builds only its own.
         # A fixed order and a fixed plain unit let other processes find the same entries.
         batches = [plain] if not set(plain).isdisjoint(variants) else []
         if others := tuple(sorted(set(variants) - set(plain), key=lambda variant: variant.symbol)):

@@ -51,7 +51,7 @@ def test_a_gpu_without_a_bfloat16_conversion_gets_the_same_bits():
 @pytest.mark.parametrize(("l2_mib", "chunks_ahead"), [(3, 16), (50, 256), (96, 256)])
 def test_the_prefetch_distance_follows_the_l2_cache(l2_mib, chunks_ahead):
     """The stand-in drops prefetches, so here the kernel writes its distance over the gradient instead."""
-    prefetch = "const i64 ahead = start + chunks_ahead * OPFORGE_CHUNK;"
+    prefetch = "ahead = start + u32(job.chunks_ahead) * OPFORGE_CHUNK;"
     report = f"{prefetch} __syncthreads(); *(float*)grad = float((ahead - start) / OPFORGE_CHUNK);"
     with CUDA_STAND_IN.active(l2_bytes=l2_mib << 20, mutation=(prefetch, report)):
         (param,) = make_params([(128,)], CUDA_STAND_IN)
