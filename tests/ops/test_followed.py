@@ -8,7 +8,6 @@ from support.backends import needs_cuda
 from support.checking import assert_same_bits, everything, exact
 from support.peers import MODES, USUAL, Followed, assert_moved_alike, over
 from support.storage import through_a_file
-from transformers.optimization import AdafactorSchedule
 
 from opforge import ops
 
@@ -231,9 +230,11 @@ def test_the_other_modes_of_prodigy_plus_are_refused_by_name(mode):
 
 
 def test_transformers_schedule_reads_the_rate_of_our_adafactor():
+    optimization = pytest.importorskip("transformers.optimization")
+
     def rates(cls):
         optimizer = cls(problem(shapes=SHAPES[:1]), warmup_init=True)
-        schedule = AdafactorSchedule(optimizer)
+        schedule = optimization.AdafactorSchedule(optimizer)
         train(optimizer, 3)
         return list(map(float, schedule.get_lr()))
 
