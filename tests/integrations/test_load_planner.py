@@ -1,6 +1,8 @@
 """`OptimizerLoadPlanner` in one process. tests/several_ranks/on_checkpoints.py has the sharded cases."""
 
 import copy
+import pathlib
+import sys
 import zipfile
 from pathlib import Path
 
@@ -58,7 +60,9 @@ def saved(folder, form, cls=ops.AdamW, **options):
 @each_form
 @pytest.mark.parametrize("same_options", [True, False])
 @pytest.mark.parametrize("name", CASES)
-def test_a_released_checkpoint_opens_whole(released, name, same_options, form):
+def test_a_released_checkpoint_opens_whole(released, name, same_options, form, monkeypatch):
+    if sys.platform == "win32":  # torch pickles the folder's path into its metadata, and these were saved on Linux.
+        monkeypatch.setattr(pathlib, "PosixPath", pathlib.PurePosixPath)
     record, model = torch.load(released / f"{name}.pt", weights_only=True), make_model()
     options = record["options"] if same_options else {"state_dtype": "float32"}
     optimizer = getattr(ops, record["class"])(model.parameters(), **options)
