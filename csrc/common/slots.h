@@ -36,12 +36,11 @@ template <class F, int SLOT, class Source> static inline typename F::Number slot
 // true if any of this worker's values is zero, and recall<SLOT, SELDOM>(share) fetches the old codes and header, for
 // code that runs seldom or always. seldom_grad(share, item) is share->grads[item], for code that runs seldom.
 //
-// A block is first encoded hastily, as if it had no zero, infinity or NaN. A block that has one is encoded again.
+// This function fills `kept` with the numbers to quantize, and returns the extent of the whole block's.
 template <class F, int SLOT, bool HASTY, int ITEMS, class Team>
-static inline bool try_to_encode(OPFORGE_LOCAL BlockShare<ITEMS>* share, NoiseKeys keys, Team team) {
+static inline Extent measure_slot(OPFORGE_LOCAL BlockShare<ITEMS>* share, OPFORGE_LOCAL Floats* kept, Team team) {
     typedef SlotOf<F, SLOT> S;
     constexpr int PARTNER = partner_of<F, SLOT>();
-    Floats kept[ITEMS];
     Extent extent = {~Bits(), Bits()};
     OPFORGE_UNROLL
     for (int item = 0; item < ITEMS; ++item) {
@@ -50,14 +49,28 @@ static inline bool try_to_encode(OPFORGE_LOCAL BlockShare<ITEMS>* share, NoiseKe
         const Extent own = S::extent(kept[item], HASTY);
         extent = joined(extent, {S::HAS_NEEDS ? share->needs[SLOT][item] : own.low, own.high});
     }
-    extent = team.template join<S::HAS_LOW>(extent);
-    if (HASTY && !team.template is_usual<S>(extent)) return false;
-    const Bits header = share->headers[SLOT] = S::header_for(extent);
+    return team.template join<S::HAS_LOW>(extent);
+}
+
+template <class F, int SLOT, bool HASTY, int ITEMS, class Team>
+static inline void fill_codes(OPFORGE_LOCAL BlockShare<ITEMS>* share, const OPFORGE_LOCAL Floats* kept, Bits header,
+                              NoiseKeys keys, Team team) {
+    share->headers[SLOT] = header;
     OPFORGE_UNROLL
     for (int item = 0; item < ITEMS; ++item) {
         const Bits noise = draw_evenly(ElementNoise{keys, team.first_index(), 1 + SLOT, team.offset(item)});
-        share->codes[SLOT][item] = S::encode(kept[item], header, noise, HASTY);
+        share->codes[SLOT][item] = SlotOf<F, SLOT>::encode(kept[item], header, noise, HASTY);
     }
+}
+
+// A block is first encoded hastily, as if it had no zero, infinity or NaN. A block that has one is encoded again.
+template <class F, int SLOT, bool HASTY, int ITEMS, class Team>
+static inline bool try_to_encode(OPFORGE_LOCAL BlockShare<ITEMS>* share, NoiseKeys keys, Team team) {
+    typedef SlotOf<F, SLOT> S;
+    Floats kept[ITEMS];
+    const Extent extent = measure_slot<F, SLOT, HASTY>(share, kept, team);
+    if (HASTY && !team.template is_usual<S>(extent)) return false;
+    fill_codes<F, SLOT, HASTY>(share, kept, S::header_for(extent), keys, team);
     return true;
 }
 
@@ -71,19 +84,28 @@ static inline void encode_slot(OPFORGE_LOCAL BlockShare<ITEMS>* share, NoiseKeys
 template <class F, int SLOT, int ITEMS, class Team>
 static inline void encode_slot(OPFORGE_LOCAL BlockShare<ITEMS>*, NoiseKeys, Team, Blocked<false>) {}
 
+template <class F, int WRITES, int SLOT> constexpr bool is_encoded(bool with_partner) {
+    return has(WRITES, STATE << SLOT) && SlotOf<F, SLOT>::BLOCKED && (SlotOf<F, SLOT>::PARTNER >= 0) == with_partner;
+}
+
+// Runs a statement twice for each SLOT. IS_DUE is true once for a slot that the pass stores in blocks: the first time
+// if it has no partner, and otherwise the second time, when its partner has its new codes.
+#define OPFORGE_IN_ENCODING_ORDER(...)                                                            \
+    OPFORGE_ELEMENT_SLOTS(constexpr bool IS_DUE = is_encoded<F, WRITES, SLOT>(false); __VA_ARGS__); \
+    OPFORGE_ELEMENT_SLOTS(constexpr bool IS_DUE = is_encoded<F, WRITES, SLOT>(true); __VA_ARGS__)
+
 // Fills the codes and headers. Every worker of the team must call it.
 template <class F, int WRITES, int ITEMS, class Team>
 static inline void encode_block(OPFORGE_LOCAL BlockShare<ITEMS>* share, const OPFORGE_LOCAL Prepared<F>& c, Team team) {
     OPFORGE_CORRECT(share, team, c.rule);
-    OPFORGE_ELEMENT_SLOTS(typedef SlotOf<F, SLOT> S;
-                          encode_slot<F, SLOT>(share, c.keys, team, Blocked<has(WRITES, STATE << SLOT) && S::BLOCKED && (S::PARTNER < 0)>()));
-    OPFORGE_ELEMENT_SLOTS(typedef SlotOf<F, SLOT> S;
-                          encode_slot<F, SLOT>(share, c.keys, team, Blocked<has(WRITES, STATE << SLOT) && (S::PARTNER >= 0)>()));
+    OPFORGE_IN_ENCODING_ORDER(encode_slot<F, SLOT>(share, c.keys, team, Blocked<IS_DUE>()));
 }
 
-// Whether a pass stores any slot in blocks.
-template <class F> constexpr bool writes_blocks(int writes) {
-    bool any = false;
-    OPFORGE_ELEMENT_SLOTS(any = any || (has(writes, STATE << SLOT) && SlotOf<F, SLOT>::BLOCKED));
-    return any;
+// The slots that a pass stores in blocks.
+template <class F> constexpr int slots_in_blocks(int writes) {
+    int slots = 0;
+    OPFORGE_ELEMENT_SLOTS(if (SlotOf<F, SLOT>::BLOCKED) slots |= STATE << SLOT);
+    return slots & writes;
 }
+
+template <class F> constexpr bool writes_blocks(int writes) { return slots_in_blocks<F>(writes) != 0; }

@@ -1,4 +1,4 @@
-// Stores the slots that are kept in blocks. One thread has a whole block, as BLOCK / LANES vectors.
+// Stores the slots that are kept in blocks. One thread has whole blocks, each as BLOCK / LANES vectors.
 #pragma once
 #include "memory.h"
 
@@ -23,9 +23,9 @@ template <class F> struct LaneTeam {
     template <class S> static bool is_usual(Extent block) { return S::is_usual(block.low[0], block.high[0]); }
 
     static bool has_zero(const Floats (&values)[BLOCK / LANES]) {
-        Bits zeros = {};
-        for (const Floats& each : values) zeros |= (Bits)(each == 0.0f);
-        return join<false>({zeros, zeros}).high[0] != 0;
+        Bits least = ~Bits();
+        _Pragma("GCC unroll 16") for (const Floats& each : values) least = smaller_of(least, to_bits(each) << 1);
+        return join<true>({least, Bits()}).low[0] == 0;
     }
 
     static Floats seldom_grad(BlockShare<BLOCK / LANES>* share, int item) { return share->grads[item]; }
@@ -37,26 +37,80 @@ template <class F> struct LaneTeam {
             share->codes[SLOT][u64(at) / LANES] = widen_bytes(load<SlotOf<F, SLOT>>(t.state[SLOT], first + at, span));
         });
     }
+
+    template <int SLOT> void store_slot(const BlockShare<BLOCK / LANES>* share) const {
+        const auto store_codes = [&](i64 at, auto span) {
+            store<SlotOf<F, SLOT>>(t.state[SLOT], first + at, low_bytes(share->codes[SLOT][u64(at) / LANES]), span);
+        };
+        t.headers[SLOT][u64(first) / BLOCK] = share->headers[SLOT][0];
+        if (count < BLOCK) return each_vector<true>(0, count, store_codes);
+        _Pragma("GCC unroll 16") for (int at = 0; at < BLOCK; at += LANES) store_codes(at, Whole());
+    }
 };
 
-// `begin` must start a block. For each block, compute(first, end, use) calls use(at, span, results), and this function
-// stores the slots of those results.
+enum { BLOCKS_AT_ONCE = 4, BATCH = BLOCKS_AT_ONCE * BLOCK };
+static_assert(int(BLOCKS_AT_ONCE) <= int(LANES), "one vector holds the headers of a batch");
+
+// Encoding a block is a long chain of steps that wait for each other. A processor overlaps the chains of several blocks
+// only if all take one step before any takes the next. One block at a time, compact AdamW takes up to 1.3 times as long.
+template <class F> struct BlockBatch {
+    typedef BlockShare<BLOCK / LANES> Share;
+
+    const Tensor& t;
+    const i64 begin, end;
+    Share shares[BLOCKS_AT_ONCE];
+
+    BlockBatch(const Tensor& tensor, i64 first, i64 until) : t(tensor), begin(first), end(until) {
+        if (end % BLOCK != 0) __builtin_memset(shares + (end - begin) / BLOCK, 0, sizeof(Share));
+    }
+
+    template <class Span> void keep(i64 at, Span span, const Values<typename F::Number>& v) {
+        Share& share = shares[u64(at - begin) / BLOCK];
+        const u64 item = u64(at) % BLOCK / LANES;
+        share.grads[item] = convert<Floats>(v.grad);
+        OPFORGE_ELEMENT_SLOTS(share.values[SLOT][item] = without_padding(convert<Floats>(v.state[SLOT]), span));
+    }
+
+    template <class Visit> void each_block(Visit visit) {
+        u32 index = 0;
+        for (i64 first = begin; first < end; first += BLOCK, ++index) {
+            visit(index, shares + index, LaneTeam<F>{t, first, end - first < BLOCK ? end - first : i64(BLOCK)});
+        }
+    }
+
+    // This is encode_slot of common/slots.h for all the blocks, which also stores them.
+    template <int SLOT> void encode(NoiseKeys keys) {
+        typedef SlotOf<F, SLOT> S;
+        constexpr int PARTNER = partner_of<F, SLOT>();
+        Floats kept[BLOCKS_AT_ONCE][BLOCK / LANES];
+        Extent extents = {};
+        each_block([&](u32 index, Share* share, LaneTeam<F> team) {
+            for (int line = 0; line < BLOCK; line += CACHE_LINE) prefetch<S>(t.state[SLOT], team.first + 2 * BATCH + line);
+            const Extent own = measure_slot<F, SLOT, true>(share, kept[index], team);
+            share->is_usual[SLOT] = (PARTNER == SLOT || share->is_usual[PARTNER]) && team.template is_usual<S>(own);
+            const auto is_own = lane_numbers() == index;
+            extents = {is_own ? own.low : extents.low, is_own ? own.high : extents.high};
+        });
+        const Bits headers = S::header_for(extents);
+        each_block([&](u32 index, Share* share, LaneTeam<F> team) {
+            if (__builtin_expect(share->is_usual[SLOT], 1)) {
+                fill_codes<F, SLOT, true>(share, kept[index], Bits() + headers[index], keys, team);
+            } else {
+                try_to_encode<F, SLOT, false>(share, keys, team);
+            }
+            team.template store_slot<SLOT>(share);
+        });
+    }
+};
+
+// `begin` must start a block. For each batch, compute(first, end, use) calls use(at, span, results), and this function
+// stores the slots of those results. It also prefetches those slots.
 template <class F, int WRITES, class Compute>
 static inline void update_blocks(const Prepared<F>& c, const Tensor& t, i64 begin, i64 end, Compute compute) {
-    for (; begin < end; begin += BLOCK) {
-        const i64 count = end - begin < BLOCK ? end - begin : i64(BLOCK);
-        BlockShare<BLOCK / LANES> share;
-        if (count < BLOCK) __builtin_memset(&share, 0, sizeof share);
-        compute(begin, begin + count, [&](i64 at, auto span, const auto& v) {
-            share.grads[u64(at - begin) / LANES] = convert<Floats>(v.grad);
-            OPFORGE_ELEMENT_SLOTS(share.values[SLOT][u64(at - begin) / LANES] = without_padding(convert<Floats>(v.state[SLOT]), span));
-        });
-        encode_block<F, WRITES>(&share, c, LaneTeam<F>{t, begin, count});
-        OPFORGE_ELEMENT_SLOTS(if constexpr (has(WRITES, STATE << SLOT) && SlotOf<F, SLOT>::BLOCKED) {
-            t.headers[SLOT][u64(begin) / BLOCK] = share.headers[SLOT][0];
-            each_vector(0, count, [&](i64 at, auto span) {
-                store<SlotOf<F, SLOT>>(t.state[SLOT], begin + at, low_bytes(share.codes[SLOT][u64(at) / LANES]), span);
-            });
-        });
+    for (; begin < end; begin += BATCH) {
+        BlockBatch<F> batch(t, begin, end - begin < BATCH ? end : begin + BATCH);
+        compute(batch.begin, batch.end, [&](i64 at, auto span, const auto& v) { batch.keep(at, span, v); });
+        batch.each_block([&](u32, auto* share, LaneTeam<F> team) { OPFORGE_CORRECT(share, team, c.rule); });
+        OPFORGE_IN_ENCODING_ORDER(if constexpr (IS_DUE) batch.template encode<SLOT>(c.keys));
     }
 }

@@ -9,6 +9,9 @@ enum { STAGE = 32 };  // An update in stages takes this many vectors at a time.
 // The table's entries are copied, so that stores cannot alias them.
 template <class F, class Pass> struct DenseChunk {
     typedef Values<typename F::Number> Vector;
+    // A core has few loads from memory under way at once. So a batch of blocks prefetches a part of its operands in each
+    // of its loops: the gradients as it reads, the weights as it writes, and the codes as it encodes.
+    static constexpr int LATE_PREFETCHES = writes_blocks<F>(Pass::WRITES) ? int(PARAM) : 0;
 
     const i64 owner;
     const Prepared<F> c;
@@ -28,7 +31,7 @@ template <class F, class Pass> struct DenseChunk {
 
     template <bool AGAIN, class Span> Vector operands(i64 at, Span span) const {
         constexpr int READS = int(Pass::READS) | (AGAIN ? int(Pass::WRITES) : 0);
-        if constexpr (!AGAIN) prefetch_operands<F, READS>(t, grad, at);
+        if constexpr (!AGAIN) prefetch_operands<F, READS & ~LATE_PREFETCHES & ~slots_in_blocks<F>(Pass::WRITES)>(t, grad, at);
         Vector v = {};
         read<F, READS>(v, c, t, at, span);
         if constexpr (has(READS, GRAD)) v.grad = grad_at(at, span);
@@ -40,6 +43,7 @@ template <class F, class Pass> struct DenseChunk {
     }
 
     template <class Span> void store_results(const Vector& v, i64 at, Span span) const {
+        prefetch_operands<F, Pass::READS & LATE_PREFETCHES>(t, grad, at);
         write<F, Pass::WRITES>(v, c, t, at, span);
         if constexpr (F::OUTPUT && has(Pass::WRITES, PARAM)) {
             store<typename F::Grad>(t.output, at, F::Grad::encode(v.output, 0), span);
@@ -51,7 +55,7 @@ template <class F, class Pass> struct DenseChunk {
         const auto finish = [&](i64 at, auto span, const Vector& v) { store_results(v, at, span), use(at, span, v); };
         if constexpr (goes_in_pairs<F>()) {
             for (; at + COUNT * LANES <= until; at += COUNT * LANES) update_pairs<F, Pass, COUNT>(c, t, grad, at);
-        } else if constexpr (GOES_IN_STAGES && sizeof(typename F::Param::Stored) == 2) {
+        } else if constexpr ((GOES_IN_STAGES || F::BLOCKED) && sizeof(typename F::Param::Stored) == 2) {
             for (; at + COUNT * LANES <= until; at += COUNT * LANES) {
                 Staged<F, Pass, COUNT> staged;
                 staged.compute(c, [&](int index) { return operands<false>(at + index * LANES, Whole()); }, [](int, auto) {});
@@ -72,7 +76,7 @@ template <class F, class Pass> __attribute__((flatten)) static void update_dense
     if (!d.c.active) return;
     if constexpr (writes_blocks<F>(Pass::WRITES)) {
         update_blocks<F, Pass::WRITES>(d.c, d.t, d.begin, d.end, [&](i64 at, i64 until, auto use) {
-            d.template update<BLOCK / LANES>(at, until, use);
+            d.template update<BATCH / LANES>(at, until, use);
         });
     } else {
         d.template update<STAGE>(d.begin, d.end, [](i64, auto, const auto&) {});

@@ -40,9 +40,9 @@ template <class Number> static inline Number without_padding(Number value, Tail 
 
 static inline Floats without_padding(Floats value, Tail tail) { return lane_numbers() < u32(tail.lanes) ? value : Floats(); }
 
-// A pass that is repeated is rare, so all its vectors go the way of tails, which spares compiling it twice.
-template <bool AGAIN = false, class Visit> static inline void each_vector(i64 begin, i64 end, Visit visit) {
-    if constexpr (AGAIN) {
+// In code that runs SELDOM, such as a pass that is repeated, all vectors go the way of tails. That spares compiling it twice.
+template <bool SELDOM = false, class Visit> static inline void each_vector(i64 begin, i64 end, Visit visit) {
+    if constexpr (SELDOM) {
         for (; begin < end; begin += LANES) visit(begin, Tail{int(end - begin < LANES ? end - begin : i64(LANES))});
     } else {
         for (; begin + LANES <= end; begin += LANES) visit(begin, Whole());
@@ -52,6 +52,7 @@ template <bool AGAIN = false, class Visit> static inline void each_vector(i64 be
 
 static inline Bits indices_from(i64 first) { return lane_numbers() + u32(first); }
 
+enum { CACHE_LINE = 64 };
 enum { PREFETCH_BYTES = 2048 };  // This is far enough to cross into the next page before the hardware would.
 
 // A prefetch must be inlined early, or GCC drops the call as having no effect.

@@ -1,7 +1,7 @@
 // An update is one long chain of instructions that wait for each other: moments, a root, a quotient, rounding. A
 // processor looks ahead too little to overlap the chains of many vectors. So a 16-bit update runs as three loops: up to
 // its first roots, after them, and rounding. In one loop, AdamW in bf16 takes 1.4 times as long. AVX-512 has few enough
-// instructions without this.
+// instructions without this, unless it also decodes 8-bit state.
 #pragma once
 #include "sums.h"
 

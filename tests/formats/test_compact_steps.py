@@ -155,6 +155,28 @@ def test_one_bad_gradient_spoils_what_it_does_in_fp32_and_no_more(backend, poiso
     assert (ours - theirs).nan_to_num().abs().max() < 0.1
 
 
+@pytest.mark.parametrize("oddity", [0.0, math.nan, 1e25, 1e6])
+def test_a_block_does_not_depend_on_its_neighbours(backend, oddity):
+    """The CPU encodes several blocks together, and on a GPU several share a warp."""
+    blocks = 67
+    start, *grads = torch.randn(4, blocks, BLOCK).to(backend.device, torch.bfloat16)
+
+    def by_block(is_odd):
+        param = start.clone().requires_grad_()
+        optimizer = ADAMW.make([param], **COMPACT)
+        for grad in grads:
+            param.grad = grad.clone()
+            param.grad[is_odd, 77] = oddity
+            optimizer.step()
+        backend.assert_ran(optimizer)
+        tensors = optimizer.state[param] | {"param": param.detach()}
+        return {key: each.cpu().view(blocks, -1) for key, each in tensors.items() if key != "step"}
+
+    is_odd = torch.rand(blocks) < 0.5
+    mixed, odd, usual = by_block(is_odd), by_block(is_odd | True), by_block(is_odd & False)
+    assert_same_bits(mixed, {key: torch.where(is_odd[:, None], odd[key], usual[key]) for key in mixed})
+
+
 @pytest.mark.parametrize("spread", [0.05, 2.0])
 @pytest.mark.thorough_if(lambda backend: backend.id == "foreach")
 def test_moments_decay_by_less_than_a_code_a_step(backend, spread):
