@@ -16,6 +16,7 @@ from support.trainers import make_trainer
 from support.unsharded import TOLERANCE, Unsharded, batch_of, make_model, whole
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer, TrainerCallback
 
 from opforge import ops
@@ -52,6 +53,14 @@ def check_stepping_in_backward_is_refused_at_once_under_ddp(job):
     with pytest.raises(ValueError, match="step_in_backward needs FSDP2"):
         use_optimizer(trainer, step_in_backward=True)
     assert "create_optimizer" not in vars(trainer)
+
+
+def check_a_fused_loss_under_ddp(job):
+    expected, trainer = outcome(make_trainer(job)), make_trainer(job, ddp_find_unused_parameters=True)
+    fuse_loss(trainer.model)
+    with kernel_calls() as calls, without_logits():
+        torch.testing.assert_close(outcome(trainer), expected, **TOLERANCE)
+    assert calls.call_count == 8 and isinstance(trainer.model_wrapped, DistributedDataParallel)
 
 
 class GradientLog(TrainerCallback):
@@ -230,6 +239,7 @@ def check_under_fsdp2_the_best_model_is_the_average_and_runs_resume_exactly(job)
 
 
 def check_the_trainer_leaves_clipping_to_deepspeed(job):
+    """No Trainer is made after this check, since it would find DeepSpeed turned on."""
     install(skip_shm_op=True)
     config = dict.fromkeys(
         ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto"
@@ -272,11 +282,3 @@ def check_a_fused_loss_under_fsdp2(job):
             assert calls.call_count == (3 if change is fuse_loss else 0)
             results.append([outputs.loss, outputs.logits + 0, [whole(param) for param in model.parameters()]])
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
-
-
-def check_a_fused_loss_under_ddp(job):
-    expected, trainer = outcome(make_trainer(job)), make_trainer(job, ddp_find_unused_parameters=True)
-    fuse_loss(trainer.model)
-    with kernel_calls() as calls, without_logits():
-        torch.testing.assert_close(outcome(trainer), expected, **TOLERANCE)
-    assert calls.call_count == 8
