@@ -60,7 +60,8 @@ def check_a_fused_loss_under_ddp(job):
     fuse_loss(trainer.model)
     with kernel_calls() as calls, without_logits():
         torch.testing.assert_close(outcome(trainer), expected, **TOLERANCE)
-    assert calls.call_count == 8 and isinstance(trainer.model_wrapped, DistributedDataParallel)
+    assert calls.call_count == 8
+    assert job.world == 1 or isinstance(trainer.model_wrapped, DistributedDataParallel)
 
 
 class GradientLog(TrainerCallback):
@@ -230,7 +231,8 @@ def check_under_fsdp2_the_best_model_is_the_average_and_runs_resume_exactly(job)
         use_optimizer(trainer := sharded_trainer(job, f"{name}-best", **saving, **best), cls, **options)
         trainer.compute_metrics = lambda _, trainer=trainer: {"step": trainer.state.global_step}
         trainer.train()
-        saved, trained = load_file(checkpoint / "model.safetensors"), torch.load(checkpoint / "pytorch_model_fsdp.bin")
+        saved = load_file(checkpoint / "model.safetensors")
+        trained = torch.load(checkpoint / "pytorch_model_fsdp.bin", map_location="cpu")
         key = "transformer.wpe.weight"
         assert not torch.equal(saved[key], trained[key])
         assert_same_bits(whole(trainer.model.get_parameter(key)), whole(saved[key]))
