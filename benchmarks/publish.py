@@ -264,26 +264,6 @@ def draw_bars(axes: Any, names: list[str], values: list[float], colours: list[st
     axes.spines[["top", "right", "bottom"]].set_visible(False)
 
 
-def draw_recipes() -> None:
-    chart = Figure(figsize=(9, 5.4), layout="constrained")
-    models = {"llama-8b-h100": "Llama 8B, checkpointed", "llama-1b-h100": "Llama 1B"}
-    for (name, title), pair in zip(
-        models.items(), chart.subplots(2, 2, sharey="row", height_ratios=(7, 9)), strict=True
-    ):
-        rows = [row for row in read(name)["rows"] if row["case"] == "1,024" and "alone" not in row["optimizer"]]
-        names = [row["optimizer"] for row in rows]
-        colours = ["#d9480f" if each.startswith("opforge") else "#868e96" for each in names]
-        for axes, key, label, digits in zip(
-            pair, ("peak_gib", "ms"), ("GPU peak, GiB", "whole step, ms"), (1, 0), strict=True
-        ):
-            draw_bars(axes, names, [row[key] for row in rows], colours, f"{title}: {label}", f"%.{digits}f")
-        pair[0].invert_yaxis()
-    chart.axes[0].axvline(24, color="black", linestyle=":", linewidth=1)
-    chart.axes[0].set_xticks([24], ["a 24 GiB card"])
-    chart.suptitle(f"Full fine-tuning on 1,024 tokens a step ({read('llama-8b-h100')['hardware']})", fontsize=10)
-    chart.savefig(DOCS / "recipes.png", dpi=110)
-
-
 def draw_finetune() -> None:
     results = read("finetune-h100")
     rows = [row for row in results["rows"] if "ms" in row and row["case"] in ("16,384", "65,536")]
@@ -333,6 +313,5 @@ if __name__ == "__main__":
     page = DOCS / "benchmarks.md"
     page.write_text(with_tables(page.read_text()))
     draw_step_times()
-    draw_recipes()
     draw_finetune()
     draw_learning()
