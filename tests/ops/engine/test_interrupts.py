@@ -225,7 +225,7 @@ def test_an_interrupted_swap_of_the_weights_is_whole_or_undone(action):
         optimizer.step()
 
 
-def test_threads_that_share_an_optimizer_read_no_freed_gradient(native):
+def test_threads_that_share_an_optimizer_read_no_freed_gradient(native, request):
     """One thread's step is held at a line, while another steps and then frees its gradient."""
     if native.is_stand_in:
         pytest.skip("a stand-in runs one launch at a time")
@@ -236,7 +236,9 @@ def test_threads_that_share_an_optimizer_read_no_freed_gradient(native):
     def give_gradient():
         memory = torch.ones_like(param)
         param.grad = memory.detach()
-        weakref.finalize(param.grad, lambda: spoiled.append(memory.fill_(1e30)))
+        spoil = weakref.finalize(param.grad, lambda: spoiled.append(memory.fill_(1e30)))
+        # The last gradient outlives this test, and its finalizer would run in the middle of another.
+        request.addfinalizer(spoil.detach)
 
     def train():
         give_gradient()
