@@ -1,5 +1,5 @@
-// Square roots and changes of width for AVX2 and AVX-512. They are in assembly, because immintrin.h takes longer to
-// parse than all our kernels take to compile.
+// Square roots, permutations and changes of width for AVX2 and AVX-512. They are in assembly, because immintrin.h takes
+// longer to parse than all our kernels take to compile.
 #pragma once
 
 #define OPFORGE_INSTRUCTION(text, Result, input)   \
@@ -10,6 +10,12 @@
 static inline Floats square_root(Floats value) { OPFORGE_INSTRUCTION("vsqrtps", Floats, value); }
 static inline Floats widen(F16, Halves raw) { OPFORGE_INSTRUCTION("vcvtph2ps", Floats, raw); }
 static inline Halves narrow(F16, Floats value) { OPFORGE_INSTRUCTION("vcvtps2ph $0,", Halves, value); }
+
+static inline Floats permuted(Floats value, Bits sources) {
+    Floats result;
+    __asm__("vpermps %1, %2, %0" : "=v"(result) : "v"(value), "v"(sources));
+    return result;
+}
 
 #if defined(OPFORGE_ISA_AVX512)
 

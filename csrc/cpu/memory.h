@@ -31,14 +31,19 @@ template <class S> static inline void store(void* base, i64 at, typename S::Raw 
     store_first(static_cast<typename S::Stored*>(base) + at, raw, tail.lanes, 0);
 }
 
-template <class Number> static inline Number without_padding(Number value, Whole) { return value; }
+// Clears the lanes in which `mask` is 0. Its other lanes have every bit set.
+static inline Floats only_where(Bits mask, Floats value) { return from_bits(to_bits(value) & mask); }
 
-template <class Number> static inline Number without_padding(Number value, Tail tail) {
-    for (int lane = tail.lanes; lane < LANES; ++lane) value[lane] = 0;
+static inline Doubles only_where(Bits mask, Doubles value) {
+    for (int lane = 0; lane < LANES; ++lane) value[lane] = mask[lane] ? value[lane] : 0;
     return value;
 }
 
-static inline Floats without_padding(Floats value, Tail tail) { return lane_numbers() < u32(tail.lanes) ? value : Floats(); }
+template <class Number> static inline Number without_padding(Number value, Whole) { return value; }
+
+template <class Number> static inline Number without_padding(Number value, Tail tail) {
+    return only_where((Bits)(lane_numbers() < u32(tail.lanes)), value);
+}
 
 // In code that runs SELDOM, such as a pass that is repeated, all vectors go the way of tails. That spares compiling it twice.
 template <bool SELDOM = false, class Visit> static inline void each_vector(i64 begin, i64 end, Visit visit) {

@@ -56,13 +56,22 @@ __attribute__((noinline, unused)) static void copy_bytes(void* to, const void* f
     __builtin_memcpy(to, from, count);
 }
 
+// Each lane takes the lane that `sources` names, modulo LANES.
+template <class Number> static inline Number permuted(Number value, Bits sources) {
+    Number result;
+    for (int lane = 0; lane < LANES; ++lane) result[lane] = value[sources[lane] % LANES];
+    return result;
+}
+
 // These two functions move the first `count` elements of a vector. Callers pass an int last, so an instruction set's
 // own overload, which takes an int, is preferred.
 template <class Raw, class Stored> static inline void load_first(Raw& raw, const Stored* from, int count, long) {
+    if (count == LANES) return void(__builtin_memcpy(&raw, from, sizeof raw));
     copy_bytes(&raw, from, count * sizeof(Stored));
 }
 
 template <class Raw, class Stored> static inline void store_first(Stored* to, Raw raw, int count, long) {
+    if (count == LANES) return void(__builtin_memcpy(to, &raw, sizeof raw));
     copy_bytes(to, &raw, count * sizeof(Stored));
 }
 

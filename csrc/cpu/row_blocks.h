@@ -5,12 +5,14 @@
 #include "rows.h"
 
 template <class F, class Pass> __attribute__((flatten)) static void keep_row_values(const Job& job, i64 chunk) {
-    const RowChunk<F> r(job, chunk);
-    const Prepared<F> c = prepared_of<F>(job, r.owner);
+    const Prepared<F> c = prepared_of<F>(job, job.owners[chunk]);
     if (!c.active) return;
-    r.template each_row<Pass>([&](const Row& row, i64, i64) {
-        auto of_row = r.template values_of<Pass>(c, row);
-        each_row_value<typename F::Scalar>(of_row, r.rows, row.index, [](auto value, auto* kept) { *kept = value[0]; });
+    with_row_chunk<F>(job, chunk, [&](const auto& r) {
+        r.template each_row<Pass>(c, [&](const RowGroup& row, auto of_row) {
+            each_row_value<typename F::Scalar>(of_row, r.rows, row.index, [&](auto value, auto* kept) {
+                for (int below = 0; below < row.count; ++below) kept[below * ROW_VALUES] = value[below * r.shape.width];
+            });
+        });
     });
 }
 
@@ -32,7 +34,7 @@ template <class F, class Pass> __attribute__((flatten)) static void update_row_b
             if (is_in_one_row) {
                 each_row_value<Scalar>(v, r.rows, place.row, [](Number& value, Scalar* kept) { value = splat<Number>(*kept); });
                 each_column_value<Scalar, Pass::READS>(v, t, r.rows, place.matrix, place.column, [](Number& value, Scalar* kept) {
-                    value = load<typename RowChunk<F>::Sums>(kept, 0, Whole());
+                    value = load<SumsOf<F>>(kept, 0, Whole());
                 });
             } else {
                 Values<Number> gathered = {};  // Setting single lanes keeps it in memory, which `v` must not be.

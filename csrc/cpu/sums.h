@@ -4,7 +4,22 @@
 
 template <bool Value> struct Again { static constexpr bool VALUE = Value; };
 
+template <int COUNT> struct SomeDoubles { typedef double Type __attribute__((vector_size(8 * COUNT))); };
+
+template <int COUNT> static inline double sum_by_halves(typename SomeDoubles<COUNT>::Type value) {
+    if constexpr (COUNT == 2) {
+        return value[0] + value[1];
+    } else {
+        typename SomeDoubles<COUNT / 2>::Type halves[2];
+        __builtin_memcpy(halves, &value, sizeof value);
+        return sum_by_halves<COUNT / 2>(halves[0] + halves[1]);
+    }
+}
+
+// A program with columns sums lanes several times for each row, and halving takes four steps in place of sixteen.
+// The other programs go lane by lane, in the order that the releases have fixed.
 template <class Number> static inline double sum_lanes(Number value, bool is_maximum = false) {
+    if (HAS_COLUMNS && !is_maximum) return sum_by_halves<LANES>(convert<Doubles>(value));
     double sum = before_any_term<double>(is_maximum);
     for (int lane = 0; lane < LANES; ++lane) sum = with_term<double>(sum, value[lane], is_maximum);
     return sum;

@@ -18,6 +18,7 @@ from support.backends import ALL_DTYPES, BACKENDS
 from support.cases import CASE
 from support.checking import Checked, assert_same_bits, everything, give_grads, make_params
 from support.compact import COMPACT, EIGHT_BIT, CheckedCompact
+from support.narrow_rows import check_narrow_rows
 
 from opforge.op_builder.toolchains import cpu_isa, zig
 from opforge.op_builder.toolchains.host import HostToolchain
@@ -62,6 +63,7 @@ def check_sums_and_rows():
         torch.arange(1500)[None] % 9, torch.randn(1500, 21).round(), table.shape, check_invariants=True
     )
     checked.step()
+    check_narrow_rows(CPU)
 
 
 def check_blocks():
