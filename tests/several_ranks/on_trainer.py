@@ -1,5 +1,7 @@
 """Hugging Face's Trainer and Accelerate."""
 
+import contextlib
+import os
 from unittest import mock
 
 import pytest
@@ -18,6 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer, TrainerCallback
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from opforge import ops
 from opforge.integrations.deepspeed import install
@@ -240,9 +243,25 @@ def check_under_fsdp2_the_best_model_is_the_average_and_runs_resume_exactly(job)
         assert trainer.evaluate()["eval_loss"] == first_loss
 
 
+@contextlib.contextmanager
+def deepspeed_turned_off_afterwards():
+    """A Trainer turns DeepSpeed on for its whole process, where later Trainers would find it."""
+    try:
+        with mock.patch.dict(os.environ):
+            yield
+    finally:
+        unset_hf_deepspeed_config()
+        AcceleratorState._reset_state(reset_partial_state=True)
+
+
 def check_the_trainer_leaves_clipping_to_deepspeed(job):
-    """No Trainer is made after this check, since it would find DeepSpeed turned on."""
     install(skip_shm_op=True)
+    with deepspeed_turned_off_afterwards():
+        train_under_deepspeed(job)
+    assert not make_trainer(job).is_deepspeed_enabled
+
+
+def train_under_deepspeed(job):
     config = dict.fromkeys(
         ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto"
     )
