@@ -300,11 +300,8 @@ def draw_learning() -> None:
     curves.set(xlabel="step", ylabel="held-out loss, mean of the seeds")
     curves.legend(fontsize=8)
     shares = [100 * statistics.mean(gain_shares(row, rows[0])) for row in rows]
-    bars.bar_label(bars.barh(names, shares, color=colours), fmt="%.0f%%", padding=3)
+    draw_bars(bars, names, shares, colours, "share of fp32's gain in held-out loss", "{:.0f}%")
     bars.invert_yaxis()
-    bars.margins(x=0.12)
-    bars.set(xlabel="share of fp32's gain in held-out loss", xticks=[])
-    bars.spines[["top", "right", "bottom"]].set_visible(False)
     chart.suptitle("AdamW at lr 1e-5 on SmolLM2-135M-Instruct. The weights are bf16, but for the first", fontsize=10)
     chart.savefig(DOCS / "learning.png", dpi=110)
 
