@@ -5,13 +5,9 @@
 #include "rows.h"
 
 template <class F, class Pass> __attribute__((flatten)) static void keep_row_values(const Job& job, i64 chunk) {
-    const Prepared<F> c = prepared_of<F>(job, job.owners[chunk]);
-    if (!c.active) return;
-    with_row_chunk<F>(job, chunk, [&](const auto& r) {
-        r.template each_row<Pass>(c, [&](const RowGroup& row, auto of_row) {
-            each_row_value<typename F::Scalar>(of_row, r.rows, row.index, [&](auto value, auto* kept) {
-                for (int below = 0; below < row.count; ++below) kept[below * ROW_VALUES] = value[below * r.shape.width];
-            });
+    each_active_row<F, Pass>(job, chunk, [](const auto& r, const Prepared<F>&, const RowGroup& row, auto of_row) {
+        each_row_value<typename F::Scalar>(of_row, r.rows, row.index, [&](auto value, auto* kept) {
+            for (int below = 0; below < row.count; ++below) kept[below * ROW_VALUES] = value[below * r.shape.width];
         });
     });
 }

@@ -17,7 +17,6 @@ template <class F, class Lanes, class Pass> class RowBatch;
 
 template <class F, class Lanes = WideRows> struct RowChunk {
     typedef typename F::Number Number;
-    typedef typename F::Scalar Scalar;
     typedef Values<Number> Vector;
     typedef SumsOf<F> Sums;
 
@@ -99,12 +98,6 @@ template <class F, class Lanes = WideRows> struct RowChunk {
         }
     }
 
-    template <class Pass, class Visit> void each_row(const Prepared<F>& c, Visit visit) const {
-        for (i64 position = begin; position < end; ++position) {
-            each_batch_at<Pass>(c, position, [&](const auto& batch) { batch.each_row(visit); });
-        }
-    }
-
     // Rows lie far apart, where the hardware's prefetcher cannot guess them.
     void prefetch(i64 position) const {
         if (!rows.ids || position >= shape.count) return;
@@ -178,4 +171,17 @@ template <class F, class Work> static inline void with_row_chunk(const Job& job,
         if (width > 0 && width <= LANES) return work(RowChunk<F, NarrowRows>(job, chunk));
     }
     work(RowChunk<F>(job, chunk));
+}
+
+// Calls visit(RowChunk, Prepared, row, values) for each row of the chunk, unless its tensor sits this step out.
+template <class F, class Pass, class Visit> static inline void each_active_row(const Job& job, i64 chunk, Visit visit) {
+    const Prepared<F> c = prepared_of<F>(job, job.owners[chunk]);
+    if (!c.active) return;
+    with_row_chunk<F>(job, chunk, [&](const auto& r) {
+        for (i64 position = r.begin; position < r.end; ++position) {
+            r.template each_batch_at<Pass>(c, position, [&](const auto& batch) {
+                batch.each_row([&](const RowGroup& row, const auto& of_row) { visit(r, c, row, of_row); });
+            });
+        }
+    });
 }

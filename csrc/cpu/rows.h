@@ -70,25 +70,18 @@ template <class F, class Pass> static void sum_bands(const Job& job, i64 chunk) 
     }
 }
 
-template <class Pass, class F, class Lanes>
-static inline void update_row(const RowChunk<F, Lanes>& r, const Prepared<F>& c, const RowGroup& row, const Values<typename F::Number>& of_row) {
-    r.prefetch(row.run.end + 2);
-    r.template each_vector_of<Pass, false>(c, row, of_row, [&](const auto& v, i64 column, auto span) {
-        // A row's state takes the noise of its first element.
-        OPFORGE_ROW_SLOTS(if (has(Pass::WRITES, STATE << SLOT) && column == 0) {
-            const ElementNoise noise = {c.keys, indices_from(row.index) * u32(r.shape.width), 1 + SLOT};
-            r.lanes.template store_rows<SlotOf<F, SLOT>>(r.tensor.state[SLOT], row.index, row.count, v.state[SLOT], noise);
-        });
-        for (i64 position = row.run.begin; F::OUTPUT && position < row.run.end; ++position) {
-            store<typename F::Grad>(r.tensor.output, r.grad_offset(position) + column, F::Grad::encode(v.output, 0), span);
-        }
-    });
-}
-
 template <class F, class Pass> __attribute__((flatten)) static void update_rows(const Job& job, i64 chunk) {
-    const Prepared<F> c = prepared_of<F>(job, job.owners[chunk]);
-    if (!c.active) return;
-    with_row_chunk<F>(job, chunk, [&](const auto& r) {
-        r.template each_row<Pass>(c, [&](const RowGroup& row, const auto& of_row) { update_row<Pass>(r, c, row, of_row); });
+    each_active_row<F, Pass>(job, chunk, [](const auto& r, const Prepared<F>& c, const RowGroup& row, const auto& of_row) {
+        r.prefetch(row.run.end + 2);
+        r.template each_vector_of<Pass, false>(c, row, of_row, [&](const auto& v, i64 column, auto span) {
+            // A row's state takes the noise of its first element.
+            OPFORGE_ROW_SLOTS(if (has(Pass::WRITES, STATE << SLOT) && column == 0) {
+                const ElementNoise noise = {c.keys, indices_from(row.index) * u32(r.shape.width), 1 + SLOT};
+                r.lanes.template store_rows<SlotOf<F, SLOT>>(r.tensor.state[SLOT], row.index, row.count, v.state[SLOT], noise);
+            });
+            for (i64 position = row.run.begin; F::OUTPUT && position < row.run.end; ++position) {
+                store<typename F::Grad>(r.tensor.output, r.grad_offset(position) + column, F::Grad::encode(v.output, 0), span);
+            }
+        });
     });
 }
