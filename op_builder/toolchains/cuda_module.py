@@ -73,6 +73,12 @@ class CudaContext:
             driver.cuCtxPopCurrent()
 
 
+def start_bindings(device: torch.device) -> None:
+    """Makes the first calls to NVRTC and the driver, which cuda-bindings may not survive from two threads at once."""
+    nvrtc_version()
+    CudaContext(device)
+
+
 def _call(function: Any, arguments: Sequence[Any]) -> Any:
     result = function(*arguments)
     if result[0]:

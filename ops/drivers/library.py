@@ -1,15 +1,18 @@
 """Finds the native kernel for a device, program and variant, or decides on the fallback."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
 
 from ...accelerator import get_accelerator
-from ...op_builder import BuildError, IncompatibleError, OptimizerBuilder, loading
+from ...op_builder import BuildError, IncompatibleError, OptimizerBuilder, loading, switches
 from ...op_builder.optimizers import codegen
 from ...op_builder.optimizers.staged import stages_of
 from ...op_builder.optimizers.variants import Variant
+from ...op_builder.toolchains.cuda_module import start_bindings
 from ...rules.program import Program
 from .base import Driver
 from .cpu import CpuDriver
@@ -99,6 +102,7 @@ class Library:
         for device, program, variant in dict.fromkeys(stage for stages in needed.values() for stage in stages):
             if (device, program, variant) not in self._found:
                 missing.setdefault((device, program), []).append(variant)
+        self._build_side_by_side(missing)
         for (device, program), variants in missing.items():
             obtained = self._obtain(device, program, variants)
             for failure in (each for each in obtained.values() if isinstance(each, _Failure)):
@@ -109,6 +113,20 @@ class Library:
             if len(stages) > 1:
                 first, second = map(self._found.__getitem__, stages)
                 self._found[each] = first and second and Native(first.driver, (first.library, second.library))
+
+    def _build_side_by_side(self, missing: Mapping[tuple[torch.device, Program], list[Variant]]) -> None:
+        """Fills the memos of several CUDA programs at once, such as a rule's for matrices and for vectors.
+
+        A host compiler is left out: Ctrl-C could kill it under a thread, which would remember that as a failed build.
+        """
+        for_cuda = {key: variants for key, variants in missing.items() if DRIVERS.get(key[0].type) is CudaDriver}
+        if len(for_cuda) < 2 or not self._policy.builds:
+            return
+        # The caller builds what is left, and meets any error itself. At exit, for one, Python refuses new threads.
+        with contextlib.suppress(RuntimeError), ThreadPoolExecutor(switches.max_jobs()) as pool:
+            for (device, program), variants in for_cuda.items():
+                start_bindings(device)
+                pool.submit(self._obtain, device, program, variants)
 
     def _obtain(
         self, device: torch.device, program: Program, variants: list[Variant]

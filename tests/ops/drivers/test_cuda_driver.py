@@ -1,6 +1,7 @@
 """What only the stand-in can show of the CUDA driver without a GPU. The shared tests run on it too."""
 
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from support.backends import CUDA_STAND_IN, needs_cuda_stand_in
 from support.cases import ADAMW, CASE
 from support.checking import Checked, assert_same_bits, give_grads, make_params
 from support.compact import EIGHT_BIT
+from support.cuda_stand_in import compiler
 from support.cuda_stand_in.memory import bounds_checked
 
 pytestmark = needs_cuda_stand_in
@@ -36,6 +38,18 @@ def test_a_new_thread_is_given_a_context():
         give_grads(checked.params)
         thread = threading.Thread(target=checked.optimizer.step)
         checked.step(run=lambda: (thread.start(), thread.join()))
+
+
+@pytest.mark.parametrize("has_threads", [True, False])
+def test_the_programs_for_matrices_and_vectors_compile_side_by_side_or_else_in_turn(has_threads, monkeypatch, tmp_path):
+    both_compile, compile_alone = threading.Barrier(2 if has_threads else 1, timeout=120), compiler.compile_cuda
+    monkeypatch.setattr(compiler, "compile_cuda", lambda *given: (both_compile.wait(), compile_alone(*given)))
+    monkeypatch.setenv("OPFORGE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("MAX_JOBS", "2")
+    if not has_threads:
+        monkeypatch.setattr(threading.Thread, "start", mock.Mock(side_effect=RuntimeError("can't create new thread")))
+    with CUDA_STAND_IN.active():
+        Checked(CASE["adafactor"], CUDA_STAND_IN, make_params([(9, 12), (7,)], CUDA_STAND_IN)).run(2)
 
 
 def test_a_gpu_without_a_bfloat16_conversion_gets_the_same_bits():
