@@ -87,7 +87,8 @@ def followed_cases(device: str) -> dict[str, Case]:
     large = "llama-1b" if device == "cuda" else "gpt2-124m"
     settings: dict[str, dict[str, Any]] = {
         # From the default d0, the checked steps would move the weights by little more than their rounding.
-        "Prodigy": {"d0": 1e-3},
+        # The timed steps repeat one gradient, on which d would overflow if it could grow freely.
+        "Prodigy": {"d0": 1e-3, "growth_rate": 1.001},
         "ProdigyPlusScheduleFree": {"d0": 1e-3},
         "CAME": {"lr": 1e-3},
         "TransformersAdafactor": {"lr": 1e-3, "scale_parameter": False, "relative_step": False},
