@@ -122,8 +122,8 @@ class Library:
         for_cuda = {key: variants for key, variants in missing.items() if DRIVERS.get(key[0].type) is CudaDriver}
         if len(for_cuda) < 2 or not self._policy.builds:
             return
-        # The caller builds what is left, and meets any error itself. At exit, for one, Python refuses new threads.
-        with contextlib.suppress(RuntimeError), ThreadPoolExecutor(switches.max_jobs()) as pool:
+        # The caller builds what is left, and meets any error itself. There may be no GPU, or no new threads at exit.
+        with contextlib.suppress(Exception), ThreadPoolExecutor(switches.max_jobs()) as pool:
             for (device, program), variants in for_cuda.items():
                 start_bindings(device)
                 pool.submit(self._obtain, device, program, variants)
