@@ -145,7 +145,7 @@ def _new_bytes(count: int, device: torch.device, block: int | None = None) -> Te
     # A deep copy of offloaded state would otherwise lie on the GPU, where there may be no room for it.
     vars(raw.untyped_storage())["__deepcopy__"] = functools.partial(_copy_of_region, raw.data_ptr(), device)
     for bar in _PROGRESS[-1:]:
-        bar.update(count)
+        bar.update(min(count, bar.total - bar.n))  # A total leaves out the few bytes of pinned step counts.
     return raw
 
 

@@ -166,6 +166,17 @@ def test_the_cpus_share_of_a_step(place, cpu_takes_half, case):
     assert 0.45 < sizes[0] / sizes[1] < 0.55
 
 
+def test_the_pinning_bar_ends_at_its_total_when_the_cpu_takes_a_share(stand_in, cpu_takes_half, monkeypatch):
+    bars, new_bar = [], pinned.tqdm
+    monkeypatch.setattr(pinned, "tqdm", lambda **options: bars.append(new_bar(**options)) or bars[-1])
+    model = offload(Stack(8), device="cpu")
+    optimizer = ADAMW.make(model.parameters())
+    model(0).backward()
+    optimizer.step()
+    assert on_the_cpu(optimizer) and len(bars) == 2
+    assert all(bar.n == bar.total > 0 for bar in bars)
+
+
 def test_without_a_compiler_the_gpu_takes_the_whole_step_and_nothing_warns(place, cpu_takes_half, monkeypatch):
     if place.device.type == "cpu":
         pytest.skip("the stand-in has no other kernels than the CPU's")
