@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from ..rules.builtin.adam_variants import adan, adopt, stable_adamw
 from .optimizer import FusedOptimizer
-from .options.family import Family, StateEntry
+from .options.family import Family, StateEntry, highest_count
 from .options.hyperparameters import pair, switches
 from .options.table import ExtraOptions, SharedOptions
 from .options.values import Group, number, switch
@@ -17,7 +17,13 @@ from .options.values import Group, number, switch
 class _AdanFamily(Family):
     def translate_saved(self, saved: Group, entries: list[StateEntry]) -> None:
         """timm counts steps in the group, and would begin its corrections for bias anew."""
-        saved["step"] = int(max((float(entry.get("step", 0)) for entry in entries), default=0))
+        saved["step"] = highest_count(entries)
+
+    def translate_loaded(self, live: Group, saved: Group, entries: list[StateEntry]) -> None:
+        """timm carries our counts along unread, so they are stale if it has taken a step."""
+        if saved.get("step", 0) > highest_count(entries):
+            for entry in filter(None, entries):
+                entry["step"] = saved["step"]
 
 
 class Adan(FusedOptimizer):

@@ -50,12 +50,18 @@ def _are_equal(a: Any, b: Any) -> bool:
 
 def _require_alike(optimizer: str, names: Sequence[str], group: Group, first: Group) -> None:
     if name := next((name for name in names if not _are_equal(group[name], first[name])), None):
-        raise ValueError(f"{optimizer} estimates one d for all groups, so they must have the same {name}. Make it so.")
+        raise ValueError(
+            f"{optimizer} estimates one d for all groups, so they must have the same {name}. Set it in every group."
+        )
 
 
 class _ProdigyFamily(Family):
     def complete_group(self, group: Group) -> None:
         _require_alike(self.name, _OF_ALL_GROUPS, group, self.host.param_groups[0])
+
+    def check_step(self) -> None:
+        for group in self.host.param_groups[1:]:
+            self.complete_group(group)
 
     def first_value(self, name: str, group: Group, weights: Callable[[], Tensor]) -> Tensor | None:
         return _sampled(weights(), int(group["slice_p"])) if name == "p0" else None
@@ -137,6 +143,14 @@ def _none(shape: Sequence[int]) -> None:
 class _ProdigyPlusFamily(ScheduleFreeFamily):
     def complete_group(self, group: Group) -> None:
         super().complete_group(group)
+        self._require_like_the_first(group)
+
+    def check_step(self) -> None:
+        super().check_step()
+        for group in self.host.param_groups[1:]:
+            self._require_like_the_first(group)
+
+    def _require_like_the_first(self, group: Group) -> None:
         if not self.keeps_groups_apart():
             own, first = ({**each, **self.host.hyperparameters(each)} for each in (group, self.host.param_groups[0]))
             _require_alike(f"with split_groups=False, {self.name}", _OF_JOINED_GROUPS, own, first)
@@ -209,7 +223,7 @@ class ProdigyPlusScheduleFree(ScheduleFree):
         use_stableadamw: bool = True,
         use_schedulefree: bool = True,
         use_speed: bool = False,
-        stochastic_rounding: bool = True,
+        stochastic_rounding: bool | None = None,
         fused_back_pass: bool = False,
         use_cautious: bool = False,
         use_grams: bool = False,
@@ -226,7 +240,9 @@ class ProdigyPlusScheduleFree(ScheduleFree):
         defaults |= {"factored": factored, "use_stableadamw": use_stableadamw, "train_mode": True}
         modes = use_speed, use_cautious, use_grams, use_adopt, use_orthograd, use_focus
         defaults |= zip(_PLUS_ONLY, (*modes, use_bias_correction, split_groups_mean, use_schedulefree), strict=True)
-        super().__init__(params, defaults, stochastic_rounding=stochastic_rounding, **shared)
+        if stochastic_rounding is not None:  # An option that is passed on would overrule a checkpoint's.
+            shared["stochastic_rounding"] = stochastic_rounding
+        super().__init__(params, defaults, **shared)
 
     def hyperparameters(self, group: Group) -> Mapping[str, Any]:
         if group["eps"] is None:

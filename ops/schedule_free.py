@@ -16,7 +16,7 @@ from ..rules.builtin.averaging import schedule_free_radam
 from .drivers.base import Task
 from .engine.phases import Phase, Work
 from .optimizer import FusedOptimizer
-from .options.family import Family, StateEntry
+from .options.family import Family, StateEntry, highest_count
 from .options.hyperparameters import not_negative, pair, switches
 from .options.owner import params_of
 from .options.table import SharedOptions
@@ -104,7 +104,7 @@ class _PackagesFamily(ScheduleFreeFamily):
     def translate_loaded(self, live: Group, saved: Group, entries: list[StateEntry]) -> None:
         count, total, highest, _ = (saved.pop(name, 0) for name in _COUNTS_OF_THE_PACKAGE)
         # The package carries our counts along unread, so they may be stale.
-        are_ours = count == max((float(entry.get("step", 0)) for entry in entries), default=0)
+        are_ours = count == highest_count(entries)
         for entry in entries:
             if "z" in entry and count and not (are_ours and "step" in entry):
                 newest = _weight(live | saved, count, highest)

@@ -203,12 +203,13 @@ def _fit_group(store: StateStore, index: int, saved: Group, entries: list[dict[s
     state_names = _state_names(store, live)
     foreign.translate(family.builder.name, live, state_names, saved, entries)
     saved.pop("max_grad_norm", None)  # it belongs to the optimizer
-    group_step = saved.pop("step", None)  # apex and ONNX Runtime count once for the group
+    group_step = saved.get("step")  # apex, timm and ONNX Runtime count once for the group
     for entry in entries:
         if entry.keys() & {*_STEPPED_KEYS, *state_names} and group_step is not None:
             entry.setdefault("step", group_step)
     group = {key: value for key, value in live.items() if key not in ("params", FORMAT_KEY, NORM_KEY)}
     family.translate_loaded(group, saved, entries)
+    saved.pop("step", None)
     if family.may_load_without_counts(live):
         _count_unnumbered(entries)
     table.normalize(saved)

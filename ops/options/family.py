@@ -19,6 +19,10 @@ StateEntry = dict[str, Any]
 """One parameter's state."""
 
 
+def highest_count(entries: Sequence[StateEntry]) -> int:
+    return int(max((float(entry.get("step", 0)) for entry in entries), default=0))
+
+
 class Host(Protocol):
     """The public members of an optimizer, which users and wrappers may replace or override at any time."""
 

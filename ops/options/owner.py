@@ -133,7 +133,8 @@ class Options:
         for name in rule.commons:
             if name not in group:
                 slot = rule.slots[name]
-                group[name] = first[name] if name in first else slot.first_number(self.keywords_for(rule, group))
+                value = first[name] if name in first else slot.first_number(self.keywords_for(rule, group))
+                group[name] = value.clone() if name in first and isinstance(value, Tensor) else value
 
 
 def params_of(groups: Sequence[Group]) -> list[Tensor]:

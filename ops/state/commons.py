@@ -12,9 +12,10 @@ from ..tensors.norms import to_wide, wide_dtype
 
 
 class _Held(NamedTuple):
-    vector: Tensor
+    table: Tensor
+    """Each group has a row of its own, or else `group["d"] *= 0.5` in a loop would scale one number many times."""
     numbers: dict[str, Tensor]
-    """The views of the vector that the groups were given."""
+    """The views of the table that the first group was given."""
 
 
 class Commons:
@@ -25,13 +26,15 @@ class Commons:
 
     def __init__(self) -> None:
         self._held: dict[int, _Held] = {}
-        self._is_in_a_graph = False
+        self._in_graphs: list[Tensor] = []
+        """The tables whose addresses CUDA graphs have."""
 
     def read(self, groups: Sequence[Group], pool: range, names: Sequence[str], device: torch.device) -> Tensor:
         first, held = groups[pool.start], self._held.get(pool.start)
-        is_usable = held is not None and held.vector.device == device and list(held.numbers) == list(names)
-        if held is not None and is_usable and all(first.get(name) is each for name, each in held.numbers.items()):
-            return held.vector
+        if held and (held.table.device, len(held.table), list(held.numbers)) != (device, len(pool), list(names)):
+            held = None
+        if held and all(first.get(name) is each for name, each in held.numbers.items()):
+            return held.table[0]
         require_warm_up("the optimizer's own numbers are not on the device yet")
         with torch.inference_mode(False):
             given = (
@@ -39,30 +42,32 @@ class Commons:
                 for name in names
             )
             vector = torch.stack([to_wide(each.detach(), device).reshape(()) for each in given])
-            self._keep(
-                groups, pool, names, held.vector.copy_(vector) if held and is_usable and self._is_in_a_graph else vector
-            )
-        return self._held[pool.start].vector
+            table = held.table.copy_(vector) if held and self._in_graphs else _for_each(pool, vector)
+            self._keep(groups, pool, names, table)
+        return table[0]
 
     def write(self, groups: Sequence[Group], pool: range, new: Tensor) -> None:
         """The groups get new tensors, so that one which a logger has kept keeps its value.
 
         A CUDA graph has the address of the old ones, so after a capture those are overwritten.
         """
-        held = self._held[pool.start]
-        self._is_in_a_graph |= is_capturing()
-        new = (
-            new
-            if (new.device, new.dtype) == (held.vector.device, held.vector.dtype)
-            else to_wide(new, held.vector.device)
-        )
-        if self._is_in_a_graph:
-            held.vector.copy_(new)
+        table, numbers = self._held[pool.start]
+        if is_capturing():
+            self._in_graphs.append(table)
+        new = new if (new.device, new.dtype) == (table.device, table.dtype) else to_wide(new, table.device)
+        if self._in_graphs:
+            table.copy_(new)
         else:
             with torch.inference_mode(False):
-                self._keep(groups, pool, list(held.numbers), new.clone())
+                self._keep(groups, pool, list(numbers), _for_each(pool, new))
 
-    def _keep(self, groups: Sequence[Group], pool: range, names: Sequence[str], vector: Tensor) -> None:
-        held = self._held[pool.start] = _Held(vector, dict(zip(names, vector.unbind(), strict=True)))
-        for at in pool:
-            groups[at].update(held.numbers)
+    def _keep(self, groups: Sequence[Group], pool: range, names: Sequence[str], table: Tensor) -> None:
+        views = iter(table.view(-1).unbind())
+        rows = [{name: next(views) for name in names} for _ in pool]
+        self._held[pool.start] = _Held(table, rows[0])
+        for at, row in zip(pool, rows, strict=True):
+            groups[at].update(row)
+
+
+def _for_each(pool: range, vector: Tensor) -> Tensor:
+    return vector.expand(len(pool), -1).clone(memory_format=torch.contiguous_format)

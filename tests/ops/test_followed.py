@@ -206,6 +206,56 @@ def test_d_can_be_logged_assigned_and_joined():
         ops.Prodigy([{"params": params[:1]}, {"params": params[1:], "d_coef": 2.0}])
 
 
+JOINED = pytest.mark.parametrize(
+    ("followed", "keywords"), [(PRODIGY, {}), (PRODIGY_PLUS, {"split_groups": False})], ids=["prodigy", "plus"]
+)
+
+
+@JOINED
+def test_scaling_d_in_every_group_scales_it_once(backend, followed, keywords):
+    def run(cls, params):
+        optimizer = followed.make([{"params": [each]} for each in params], cls, **keywords)
+        train(optimizer, 8)
+        before = float(optimizer.param_groups[0]["d"])
+        for group in optimizer.param_groups:
+            group["d"] *= 0.5
+        assert [float(group["d"]) for group in optimizer.param_groups] == [before / 2] * 3
+        return train(optimizer, 3, 8)
+
+    expected = run(followed.theirs, problem(dtype=torch.float64, shapes=SHAPES[:3]))
+    assert_moved_alike(run(followed.ours, problem(backend.device, shapes=SHAPES[:3])), expected, problem()[:3])
+
+
+def test_a_group_that_has_just_been_added_has_a_d_of_its_own():
+    train(optimizer := PRODIGY.make(problem(shapes=SHAPES[:1])), 2)
+    optimizer.add_param_group({"params": problem(shapes=[(5,)])})
+    first, added = optimizer.param_groups
+    added["d"] *= 2
+    assert added["d"] == 2 * first["d"]
+
+
+@JOINED
+@pytest.mark.parametrize("edit", [{"d_coef": 0.1}, {"betas": (0.5, 0.9)}], ids=str)
+def test_groups_that_come_to_estimate_differently_are_refused_at_the_step(followed, keywords, edit):
+    before = train(optimizer := followed.make(groups_of(problem()), **keywords), 2)
+    optimizer.param_groups[0].update(edit)
+    with pytest.raises(ValueError, match=r"must have the same .* every group"):
+        optimizer.step()
+    assert_same_bits(train(optimizer, 0), before)
+    optimizer.param_groups[1].update(edit)
+    assert not torch.equal(train(optimizer, 1, 2)[0], before[0])
+
+
+@over([PRODIGY, PRODIGY_PLUS])
+def test_a_checkpoint_restores_rounding_to_nearest(followed):
+    def make(**options):
+        return followed.make(problem(dtype=torch.bfloat16, shapes=SHAPES[:3]), **options)
+
+    whole, resumed = make(stochastic_rounding=False), make()
+    resumed.load_state_dict(through_a_file(whole.state_dict()))
+    assert_same_bits(train(resumed, 5), train(whole, 5))
+
+
 def test_prodigy_counts_only_parameters_with_a_gradient_and_waits_out_a_rate_of_zero(backend):
     def run(cls, params):
         optimizer = PRODIGY.make(params, cls, use_bias_correction=True, d0=0.01)
@@ -276,12 +326,16 @@ def test_transformers_adafactor_needs_a_rate_in_each_group_unless_it_chooses_its
 
 
 @over([each for each in USUAL if each.id in ("adan", "adopt", "radam_schedule_free")])
-def test_our_checkpoint_goes_on_in_the_package(followed):
+def test_our_checkpoint_goes_on_in_the_package_and_comes_back(followed):
     ours = followed.make(groups_of(params := problem()))
     starts = train(ours, 14)
     theirs = followed.make(groups_of([torch.nn.Parameter(each.detach().clone()) for each in params]), followed.theirs)
     theirs.load_state_dict(through_a_file(ours.state_dict()))
     assert_moved_alike(train(ours, 5, 14), train(theirs, 5, 14), starts)
+    starts = train(theirs, 20, 19)
+    back = followed.make(groups_of([torch.nn.Parameter(each.float()) for each in starts]))
+    back.load_state_dict(through_a_file(theirs.state_dict()))
+    assert_moved_alike(train(back, 5, 39), train(theirs, 5, 39), starts)
 
 
 def test_the_names_that_people_try_first():
