@@ -20,6 +20,7 @@ from ..ops.schedule_free import ScheduleFree
 from ..ops.state.master_keeper import MASTER_KEYS
 from ..ops.tensors import sharding
 from ..rules.program import AVERAGE
+from .adapters import adapters_keeping_their_dtype
 from .trainer_hooks import (
     LOAD_BEST_MODEL,
     LOAD_MODEL,
@@ -131,7 +132,8 @@ def _load_model(trainer: Any, load: Callable[..., Any], /, *args: Any, **kwargs:
     """Makes the loaded weights the average too. Otherwise the last run's average would be evaluated in their place."""
     optimizer = ours_within(trainer.optimizer)
     _leave_train_mode(optimizer)
-    load(*args, **kwargs)
+    with adapters_keeping_their_dtype(trainer.model):
+        load(*args, **kwargs)
     for param, average in _moving_averages(optimizer).items():
         _shard(average).copy_(_shard(param))
 

@@ -61,6 +61,8 @@ def use_optimizer(trainer: Any, optimizer_class: type[FusedOptimizer] | None = N
 
     With schedule-free or `ema_decay`, the Trainer evaluates, predicts with and saves the averaged weights.
     """
+    if not hasattr(trainer, "create_optimizer"):
+        raise TypeError(f"use_optimizer got a {type(trainer).__name__}. Pass it the transformers Trainer.")
     if optimizer_class is None:
         optimizer_class = TransformersAdafactor if trainer.args.optim == "adafactor" else AdamW
     if not (isinstance(optimizer_class, type) and issubclass(optimizer_class, FusedOptimizer)):

@@ -20,6 +20,7 @@ transformers = pytest.importorskip("transformers")
 
 AVERAGING = {"schedule-free": (ops.AdamWScheduleFree, {}), "ema": (ops.AdamW, {"ema_decay": 0.5})}
 each_average = pytest.mark.parametrize("kind", AVERAGING)
+BF16_ADAPTERS = {"lora": True, "dtype": torch.bfloat16, "casts_adapters": False}
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2}
 
@@ -109,6 +110,7 @@ def test_the_best_model_is_the_average_that_was_evaluated(job, kind, only_model)
         pytest.param("schedule-free", COMPACT, {"dtype": torch.bfloat16}, id="schedule-free-compact"),
         pytest.param("ema", COMPACT, {"dtype": torch.bfloat16}, id="ema-compact"),
         pytest.param("ema", {}, {"lora": True}, id="ema-lora"),
+        pytest.param("ema", COMPACT, BF16_ADAPTERS, id="ema-compact-bf16-adapters"),
     ],
 )
 def test_evaluating_saving_and_resuming_change_no_bit_of_a_run(job, kind, options, arguments):
@@ -123,6 +125,27 @@ def test_evaluating_saving_and_resuming_change_no_bit_of_a_run(job, kind, option
     undisturbed = outcome()
     assert_same_bits(outcome(**SAVING, **EVALUATING), undisturbed)
     assert_same_bits(outcome(str(job.folder / "saved-1" / "checkpoint-2")), undisturbed)
+
+
+@pytest.mark.parametrize("saved_in", [torch.bfloat16, torch.float32], ids=str)
+def test_loaded_adapters_have_the_dtype_in_which_they_were_saved(job, saved_in):
+    def adapters_of(trainer):
+        return [param.detach() for name, param in trainer.model.named_parameters() if "lora_" in name]
+
+    first = trainers.make_trainer(
+        job, "saved", **BF16_ADAPTERS | {"casts_adapters": saved_in == torch.float32}, **SAVING
+    )
+    use_optimizer(first)
+    first.train()
+    use_optimizer(resumed := trainers.make_trainer(job, **BF16_ADAPTERS))
+    resumed.train(resume_from_checkpoint=str(job.folder / "saved-1" / "checkpoint-4"))
+    assert {each.dtype for each in adapters_of(resumed)} == {saved_in} and "load_adapter" not in vars(resumed.model)
+    assert_same_bits(adapters_of(resumed), adapters_of(first))
+
+
+def test_only_a_trainer_is_taken(job):
+    with pytest.raises(TypeError, match=r"got a GPT2LMHeadModel\. Pass it the transformers Trainer"):
+        use_optimizer(trainers.make_trainer(job).model)
 
 
 def test_trained_weights_of_other_parameters_are_refused(job):

@@ -18,14 +18,15 @@ ARGUMENTS = {
 }
 
 
-def make_trainer(job, name="unsaved", lora=False, dtype=torch.float32, cls=Trainer, **arguments):
+def make_trainer(job, name="unsaved", lora=False, dtype=torch.float32, cls=Trainer, casts_adapters=True, **arguments):
     set_seed(0)
     sizes = {"n_layer": 1, "n_head": 2, "n_embd": 16, "n_positions": 8, "vocab_size": 33}
     # A GPU's fused attention does not promise the same gradients twice.
     config = GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, attn_implementation="eager")
     model = GPT2LMHeadModel(config).to(dtype)
     if lora:
-        model = get_peft_model(model, LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True))
+        adapters = LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+        model = get_peft_model(model, adapters, autocast_adapter_dtype=casts_adapters)
     data = [{"input_ids": row, "labels": row} for row in torch.randint(33, (64, 8))]
     fixed = {"per_device_train_batch_size": 2, "logging_steps": 1, "save_strategy": "no", "optim": "adamw_torch"}
     fixed |= {"use_cpu": job.device == "cpu", "report_to": "none", "disable_tqdm": True}
