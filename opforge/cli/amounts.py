@@ -13,6 +13,7 @@ SIZE_UNITS = {
 }
 """Memory is sold in powers of two, whichever way its unit is written."""
 _SMALLEST_SIZE, _LARGEST_SIZE = 1 << 28, 1 << 46
+_MOST_GIB_WITHOUT_A_UNIT = {"--gpu": 512, "--host": 4096}
 
 
 def read_count(text: str) -> int:
@@ -26,6 +27,11 @@ def read_count(text: str) -> int:
 
 
 def read_size(flag: str, text: str) -> int:
+    if (alone := _amount(text, {"": 1})) > _MOST_GIB_WITHOUT_A_UNIT[flag]:
+        raise ValueError(
+            f"{flag} {text!r} would mean {alone:,.0f} GiB, and is more likely a product's name or a count of MiB. "
+            "Write it as 24, 24GB or 24564MiB."
+        )
     size = _amount(text, SIZE_UNITS | {"": SIZE_UNITS["g"]})
     if _SMALLEST_SIZE <= size <= _LARGEST_SIZE:
         return round(size)

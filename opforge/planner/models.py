@@ -172,7 +172,13 @@ def _with_lora(model: nn.Module, rank: int) -> Any:
 
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
         config = peft.LoraConfig(r=rank, target_modules="all-linear")
-        adapted = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+        try:
+            adapted = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+        except ValueError as error:
+            raise ValueError(
+                f"--lora adapts every linear layer, which PEFT refuses for this model ({error}). "
+                "Give the number of its parameters instead, such as 8B."
+            ) from error
     # PEFT gives an adapter its layer's dtype everywhere but on the meta device.
     for param in filter(lambda each: each.requires_grad, adapted.parameters()):
         param.data = param.data.bfloat16()

@@ -117,7 +117,8 @@ class Planner:
         try:
             return rehearse(self._model.on_meta, batch, tokens, checkpoints)
         except Exception as error:
+            model = "this model" if self._model.lora is None else "this model with --lora on every linear layer"
             raise ValueError(
-                f"the planner could not follow a pass of {tokens:,} tokens through this model ({type(error).__name__}: "
+                f"the planner could not follow a pass of {tokens:,} tokens through {model} ({type(error).__name__}: "
                 f"{error}). If this job does run on the model, give the number of its parameters instead, such as 8B."
             ) from error

@@ -1,6 +1,7 @@
 """The loss of a linear head, without its logits: the public function, its checks, and its place in autograd."""
 
 import math
+import numbers
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
@@ -110,6 +111,8 @@ def _check_numbers(reduction: str, label_smoothing: float, softcap: float | None
     for name, value in (("label_smoothing", label_smoothing), ("softcap", softcap), ("logit_scale", logit_scale)):
         if isinstance(value, Tensor):
             raise TypeError(f"{name} must be a Python number. To learn a scale, multiply input by it.")
+        if not (isinstance(value, numbers.Real) or (name == "softcap" and value is None)):
+            raise TypeError(f"{name} must be a number, but got {value!r}. Leave it out for its default.")
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, but got {label_smoothing}")
     if softcap is not None and not 0 < softcap < math.inf:

@@ -42,6 +42,13 @@ def test_what_is_no_size_is_refused(text):
         amounts.read_size("--gpu", text)
 
 
+@pytest.mark.parametrize(("flag", "text"), [("--gpu", "4090"), ("--gpu", "24,564"), ("--host", "64000")])
+def test_a_cards_name_or_a_count_of_mib_is_not_taken_for_gib(flag, text):
+    with pytest.raises(ValueError, match="a product's name or a count of MiB"):
+        amounts.read_size(flag, text)
+    assert amounts.read_size("--host", "2048") == amounts.read_size("--gpu", "2048GiB") == 2 << 40
+
+
 def test_lengths_as_people_type_them():
     assert {amounts.read_whole("--tokens", text, 10**6) for text in ("4096", "4k", "4 K", "4,096", "4_096")} == {4096}
     for text in ("0", "4.5", "4.000", "2m", "many"):

@@ -131,6 +131,13 @@ def test_a_layer_that_loops_over_the_tokens_is_refused(tmp_path, capsys, monkeyp
     assert "loops over the tokens" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("kind", ["mamba", "phimoe"])
+def test_a_model_whose_linear_layers_cannot_all_be_adapted_is_refused_by_that_cause(tmp_path, capsys, kind):
+    transformers.AutoConfig.for_model(kind, num_hidden_layers=1).save_pretrained(tmp_path)
+    assert main(["memory", str(tmp_path), "--tokens", "8", "--lora", "4"]) == 1
+    assert re.search(r"--lora .* every linear layer.* number of its parameters", capsys.readouterr().err)
+
+
 def test_an_unknown_name_and_an_absurd_job_are_refused(config, capsys, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, _: {}[name])
     assert main(["memory", "no/model"]) == main(["memory", str(config), "--batch", "4096"]) == 1

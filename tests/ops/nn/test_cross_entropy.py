@@ -253,6 +253,8 @@ def test_a_target_out_of_range(device, stray):
         ({"reduction": "Mean"}, ValueError, "'mean', 'sum' or 'none'"),
         ({"label_smoothing": 1.5}, ValueError, "between 0 and 1"),
         ({"softcap": 0}, ValueError, "None for no cap"),
+        ({"softcap": "30"}, TypeError, "softcap must be a number"),
+        ({"label_smoothing": None}, TypeError, "label_smoothing must be a number"),
         ({"logit_scale": math.nan}, ValueError, "finite"),
         ({"logit_scale": torch.ones((), requires_grad=True)}, TypeError, "multiply input"),
     ],
