@@ -21,8 +21,12 @@ def adapters_keeping_their_dtype(model: Any) -> Iterator[None]:
         del model.load_adapter
 
 
-def _load_adapter(peft: Any, model: Any, folder: str, name: str, **options: Any) -> Any:
-    """PEFT's cast stays for a new adapter, and for one that was saved in fp32 and would otherwise be rounded."""
-    saved = peft.load_peft_weights(folder, device="cpu").values()
-    is_kept = name in model.peft_config and any(each.element_size() == 2 for each in saved)
-    return type(model).load_adapter(model, folder, name, **{"autocast_adapter_dtype": not is_kept} | options)
+def _load_adapter(peft: Any, model: Any, /, model_id: str, adapter_name: str, *args: Any, **options: Any) -> Any:
+    load = functools.partial(type(model).load_adapter, model, model_id, adapter_name, *args)
+    if adapter_name not in model.peft_config:
+        return load(**options)
+    saved = peft.load_peft_weights(model_id, device="cpu")
+    live = peft.get_peft_model_state_dict(model, adapter_name=adapter_name, save_embedding_layers=False)
+    if any(saved[key].element_size() > live[key].element_size() for key in saved.keys() & live.keys()):
+        load(**options)  # PEFT casts to fp32 only after it has loaded, so the second load brings the low bits.
+    return load(**{"autocast_adapter_dtype": False} | options)

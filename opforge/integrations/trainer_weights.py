@@ -141,6 +141,9 @@ def _load_model(trainer: Any, load: Callable[..., Any], /, *args: Any, **kwargs:
 def _load_best_model(trainer: Any, load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     optimizer = ours_within(trainer.optimizer)
     has_average = _holds_training_point(optimizer) or bool(_moving_averages(optimizer))
+    # A parameter that the checkpoint lacks, as an adapter's file lacks most, must end with its average too.
+    for param, average in _moving_averages(optimizer).items():
+        _shard(param).copy_(_shard(average))
     _load_model(trainer, load, *args, **kwargs)
     if optimizer is None or not (has_average and trainer.is_fsdp_enabled):
         return

@@ -54,7 +54,8 @@ def record_averages(trainer, kind):
     class Recorder(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, model, optimizer, **_):
             def average(param):
-                own = optimizer.state[param]
+                if not (own := optimizer.state.get(param)):
+                    return param.detach()
                 return own["ema"].clone() if kind == "ema" else (param.detach() - (1 - beta1) * own["z"]) / beta1
 
             averages[state.global_step] = {name: average(param).cpu() for name, param in model.named_parameters()}
@@ -128,19 +129,41 @@ def test_evaluating_saving_and_resuming_change_no_bit_of_a_run(job, kind, option
 
 
 @pytest.mark.parametrize("saved_in", [torch.bfloat16, torch.float32], ids=str)
-def test_loaded_adapters_have_the_dtype_in_which_they_were_saved(job, saved_in):
+@pytest.mark.parametrize("lora", [True, {"modules_to_save": ["ln_f"]}], ids=["alone", "beside-bf16"])
+def test_loaded_adapters_have_the_dtype_in_which_they_were_saved(job, saved_in, lora):
+    def make(**arguments):
+        trainer = trainers.make_trainer(job, "saved", **BF16_ADAPTERS | {"lora": lora} | arguments)
+        use_optimizer(trainer, master_bits=24)
+        return trainer
+
     def adapters_of(trainer):
         return [param.detach() for name, param in trainer.model.named_parameters() if "lora_" in name]
 
-    first = trainers.make_trainer(
-        job, "saved", **BF16_ADAPTERS | {"casts_adapters": saved_in == torch.float32}, **SAVING
-    )
-    use_optimizer(first)
-    first.train()
-    use_optimizer(resumed := trainers.make_trainer(job, **BF16_ADAPTERS))
-    resumed.train(resume_from_checkpoint=str(job.folder / "saved-1" / "checkpoint-4"))
+    (first := make(casts_adapters=saved_in == torch.float32, **SAVING)).train()
+    (resumed := make()).train(resume_from_checkpoint=str(job.folder / "saved-1" / "checkpoint-4"))
     assert {each.dtype for each in adapters_of(resumed)} == {saved_in} and "load_adapter" not in vars(resumed.model)
     assert_same_bits(adapters_of(resumed), adapters_of(first))
+
+
+def test_a_subclass_may_load_an_adapter_by_keywords(job):
+    class Own(transformers.Trainer):
+        def _load_from_checkpoint(self, folder, model=None):
+            self.model.load_adapter(model_id=folder, adapter_name="default", is_trainable=True)
+
+    (first := averaging_trainer(job, "ema", **BF16_ADAPTERS, **SAVING)).train()
+    (resumed := averaging_trainer(job, "ema", **BF16_ADAPTERS, cls=Own)).train(resume_from_checkpoint=True)
+    assert_same_bits(weights_of(resumed.model), weights_of(first.model))
+
+
+@each_average
+def test_the_best_model_keeps_the_average_of_what_its_checkpoint_lacks(job, kind):
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "eval_step", "greater_is_better": True}
+    trainer = averaging_trainer(job, kind, **SAVING, **EVALUATING, **best, lora=True)
+    trainer.model.transformer.ln_f.requires_grad_(True)
+    trainer.compute_metrics = lambda _: {"step": trainer.state.global_step}
+    averages = record_averages(trainer, kind)
+    trainer.train()
+    torch.testing.assert_close(weights_of(trainer.model), averages[4])
 
 
 def test_only_a_trainer_is_taken(job):

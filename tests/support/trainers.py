@@ -25,7 +25,7 @@ def make_trainer(job, name="unsaved", lora=False, dtype=torch.float32, cls=Train
     config = GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, attn_implementation="eager")
     model = GPT2LMHeadModel(config).to(dtype)
     if lora:
-        adapters = LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+        adapters = LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True, **{} if lora is True else lora)
         model = get_peft_model(model, adapters, autocast_adapter_dtype=casts_adapters)
     data = [{"input_ids": row, "labels": row} for row in torch.randint(33, (64, 8))]
     fixed = {"per_device_train_batch_size": 2, "logging_steps": 1, "save_strategy": "no", "optim": "adamw_torch"}
