@@ -165,6 +165,7 @@ def _fit_entries(
                 is_like_a_slot = isinstance(fitted[name], Tensor) and fitted[name].shape == parameter.tensor.shape
                 if is_like_a_slot and name != encoding.PHASES_KEY:
                     unknown.setdefault(name, parameter.label)
+    _warn_of_dropped_masters(parameters, entries)
     for name, label in unknown.items():
         warnings.warn(
             f"the checkpoint has {name} for {label}, which {store.options.family.name} keeps but does not use. "
@@ -172,6 +173,18 @@ def _fit_entries(
             stacklevel=2,
         )
     return state
+
+
+def _warn_of_dropped_masters(parameters: Sequence[Parameter], entries: Sequence[StateEntry]) -> None:
+    """Going on in fp32 is a fair wish, but more often the model is yet to be cast."""
+    for parameter, entry in zip(parameters, entries, strict=True):
+        if parameter.layout.storage.master_weights and parameter.master_key is None and entry.keys() & MASTER_KEYS:
+            warnings.warn(
+                f"the checkpoint's masters are dropped, since {parameter.label} is {parameter.tensor.dtype} here. "
+                "Cast the model to 16 bits before loading the optimizer, or pass master_weights=False to go on so.",
+                stacklevel=2,
+            )
+            return
 
 
 def _note_loaded(

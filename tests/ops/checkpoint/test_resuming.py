@@ -325,3 +325,15 @@ def test_an_average_that_stands_still_is_lent_too(paused):
     run_steps(optimizer, 2, first=2)
     with optimizer.averaged():
         assert_same_bits(params[0].detach(), expected)
+
+
+@pytest.mark.parametrize("options", [{"master_weights": True}, {"master_bits": 24}], ids=str)
+@pytest.mark.filterwarnings("error")
+def test_masters_that_an_uncast_model_cannot_hold_are_not_dropped_in_silence(options):
+    saved = ops.AdamW(params := make_params([(70,)], CPU, torch.bfloat16), **options)
+    give_grads(params)
+    saved.step()
+    with pytest.warns(UserWarning, match="masters are dropped.*Cast the model"):
+        ops.AdamW(make_params([(70,)], CPU), **options).load_state_dict(saved.state_dict())
+    ops.AdamW(make_params([(70,)], CPU), master_weights=False).load_state_dict(saved.state_dict())
+    ops.AdamW(make_params([(70,)], CPU, torch.bfloat16)).load_state_dict(saved.state_dict())
