@@ -44,6 +44,9 @@ class Meter:
 
     def held(self):
         """What must neither grow nor outlast the model. A mapping lives until its memory has been unpinned."""
+        # A GPU's autograd thread may hold the last pass for a moment, and lets it go before it takes another.
+        nothing = torch.empty(0, device=self.device, requires_grad=True)
+        nothing.clone().backward(nothing.detach())
         for _ in range(2):  # A collected model lets its schedule go, which has cycles of its own.
             gc.collect()
         return {
