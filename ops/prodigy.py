@@ -1,5 +1,6 @@
 """Prodigy and its schedule-free form, which find their own learning rate."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack
@@ -48,20 +49,20 @@ def _are_equal(a: Any, b: Any) -> bool:
     return bool(tuple(a) == tuple(b) if isinstance(a, tuple | list) else a == b)
 
 
-def _require_alike(optimizer: str, names: Sequence[str], group: Group, first: Group) -> None:
-    if name := next((name for name in names if not _are_equal(group[name], first[name])), None):
-        raise ValueError(
-            f"{optimizer} estimates one d for all groups, so they must have the same {name}. Set it in every group."
-        )
+def _require_alike(optimizer: str, names: Sequence[str], first: Group, others: Sequence[Group]) -> None:
+    for group, name in itertools.product(others, names):
+        if not _are_equal(group[name], first[name]):
+            raise ValueError(
+                f"{optimizer} estimates one d for all groups, so they must have the same {name}. Set it in every group."
+            )
 
 
 class _ProdigyFamily(Family):
     def complete_group(self, group: Group) -> None:
-        _require_alike(self.name, _OF_ALL_GROUPS, group, self.host.param_groups[0])
+        _require_alike(self.name, _OF_ALL_GROUPS, self.host.param_groups[0], [group])
 
     def check_step(self) -> None:
-        for group in self.host.param_groups[1:]:
-            self.complete_group(group)
+        _require_alike(self.name, _OF_ALL_GROUPS, self.host.param_groups[0], self.host.param_groups[1:])
 
     def first_value(self, name: str, group: Group, weights: Callable[[], Tensor]) -> Tensor | None:
         return _sampled(weights(), int(group["slice_p"])) if name == "p0" else None
@@ -143,17 +144,16 @@ def _none(shape: Sequence[int]) -> None:
 class _ProdigyPlusFamily(ScheduleFreeFamily):
     def complete_group(self, group: Group) -> None:
         super().complete_group(group)
-        self._require_like_the_first(group)
+        self._require_like_the_first([group])
 
     def check_step(self) -> None:
         super().check_step()
-        for group in self.host.param_groups[1:]:
-            self._require_like_the_first(group)
+        self._require_like_the_first(self.host.param_groups[1:])
 
-    def _require_like_the_first(self, group: Group) -> None:
-        if not self.keeps_groups_apart():
-            own, first = ({**each, **self.host.hyperparameters(each)} for each in (group, self.host.param_groups[0]))
-            _require_alike(f"with split_groups=False, {self.name}", _OF_JOINED_GROUPS, own, first)
+    def _require_like_the_first(self, groups: Sequence[Group]) -> None:
+        if groups and not self.keeps_groups_apart():
+            first, *others = ({**it, **self.host.hyperparameters(it)} for it in (self.host.param_groups[0], *groups))
+            _require_alike(f"with split_groups=False, {self.name}", _OF_JOINED_GROUPS, first, others)
 
     def matrix_dims(self, group: Group) -> MatrixDims:
         return _two_largest if switch("factored", group["factored"]) else _none
