@@ -1,6 +1,7 @@
 import inspect
 import os
 import signal
+import sys
 
 import pytest
 import torch
@@ -81,6 +82,15 @@ def ctrl_c_interrupts():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    """Accelerate keeps the first device and precision for the whole process, and would refuse a later test's."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
 
 
 @pytest.fixture(params=BACKENDS, ids=lambda backend: backend.id)

@@ -14,7 +14,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from peft import LoraConfig, get_peft_model
 from support.architectures import DECODERS, VOCABULARY, batch, decoder
 from support.backends import DEVICES
@@ -326,20 +325,16 @@ def test_copies_repeats_and_failures():
 
 @pytest.mark.parametrize("is_fused_first", [False, True])
 def test_accelerates_mixed_precision(is_fused_first):
-    AcceleratorState._reset_state(reset_partial_state=True)
-    try:
-        accelerator = Accelerator(mixed_precision="bf16", cpu=True)
-        model = decoder("llama")
-        model = accelerator.prepare(fuse_loss(model)) if is_fused_first else fuse_loss(accelerator.prepare(model))
-        with kernel_calls() as calls, LargestTensor() as watch:
-            outputs = model(**batch())
-        assert calls.call_args.args[0].dtype == torch.bfloat16 and watch.elements == VOCABULARY * 16
-        assert torch.equal(outputs.logits, model.eval()(batch()["input_ids"]).logits)
-        with kernel_calls() as calls:
-            accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**batch())
-        assert calls.called == is_fused_first
-    finally:
-        AcceleratorState._reset_state(reset_partial_state=True)
+    accelerator = Accelerator(mixed_precision="bf16", cpu=True)
+    model = decoder("llama")
+    model = accelerator.prepare(fuse_loss(model)) if is_fused_first else fuse_loss(accelerator.prepare(model))
+    with kernel_calls() as calls, LargestTensor() as watch:
+        outputs = model(**batch())
+    assert calls.call_args.args[0].dtype == torch.bfloat16 and watch.elements == VOCABULARY * 16
+    assert torch.equal(outputs.logits, model.eval()(batch()["input_ids"]).logits)
+    with kernel_calls() as calls:
+        accelerator.unwrap_model(model, keep_fp32_wrapper=False)(**batch())
+    assert calls.called == is_fused_first
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -8,15 +8,14 @@ from support.ranks import Job
 
 from opforge.integrations.transformers import use_optimizer
 
-state = pytest.importorskip("accelerate.state")
+pytest.importorskip("accelerate")
 trainers = pytest.importorskip("support.trainers")
 pytestmark = pytest.mark.filterwarnings("error:.*step_in_backward", "ignore:gradients are being accumulated")
 
 
 @pytest.fixture
 def job(tmp_path):
-    yield Job(0, 1, "cuda" if torch.cuda.is_available() else "cpu", tmp_path)
-    state.AcceleratorState._reset_state(reset_partial_state=True)
+    return Job(0, 1, "cuda" if torch.cuda.is_available() else "cpu", tmp_path)
 
 
 def trained(job, options, resume=None, **arguments):

@@ -11,7 +11,7 @@ from opforge import ops
 from opforge.integrations.transformers import use_optimizer
 
 transformers = pytest.importorskip("transformers")
-state = pytest.importorskip("accelerate.state")
+pytest.importorskip("accelerate")
 
 
 @pytest.fixture
@@ -21,8 +21,7 @@ def make_trainer(tmp_path):
         model = torch.nn.ModuleDict({"body": torch.nn.Linear(3, 3), "head": torch.nn.Linear(3, 2)})
         return cls(model, transformers.TrainingArguments(str(tmp_path), use_cpu=True, report_to="none", **arguments))
 
-    yield make
-    state.AcceleratorState._reset_state(reset_partial_state=True)
+    return make
 
 
 def test_a_subclass_that_makes_torchs_optimizer_is_refused(make_trainer):

@@ -14,7 +14,7 @@ from support.ranks import Job
 from opforge import ops
 from opforge.integrations.transformers import use_optimizer
 
-state = pytest.importorskip("accelerate.state")
+pytest.importorskip("accelerate")
 trainers = pytest.importorskip("support.trainers")
 transformers = pytest.importorskip("transformers")
 
@@ -27,8 +27,7 @@ EVALUATING = {"eval_strategy": "steps", "eval_steps": 2}
 
 @pytest.fixture
 def job(tmp_path):
-    yield Job(0, 1, "cuda" if torch.cuda.is_available() else "cpu", tmp_path)
-    state.AcceleratorState._reset_state(reset_partial_state=True)
+    return Job(0, 1, "cuda" if torch.cuda.is_available() else "cpu", tmp_path)
 
 
 def weights_of(model):

@@ -4,7 +4,6 @@ import lightning
 import pytest
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
 from support.architectures import VOCABULARY, batch, decoder
 from support.checking import assert_same_bits
@@ -20,13 +19,6 @@ from opforge.ops import AdamW
 pytestmark = pytest.mark.filterwarnings("error:.*(fuse_loss|step_in_backward)")
 COMPACT = {"state_dtype": "int8", "master_bits": 24, "min_8bit_size": 1}
 DATA = [{name: each[0] for name, each in batch(seed, length=8).items()} for seed in range(16)]
-
-
-@pytest.fixture(autouse=True)
-def fresh_accelerate():
-    AcceleratorState._reset_state(reset_partial_state=True)
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def arguments_for(place, folder, **changes):

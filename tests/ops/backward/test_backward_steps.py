@@ -108,19 +108,15 @@ def test_accumulation_with_a_layer_that_the_last_batch_misses():
 def test_accelerate_says_which_backward_is_the_last():
     accelerate = pytest.importorskip("accelerate")
     runs = twins(ADAMW, Model(), EAGER)
-    try:
-        for run in runs:
-            accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
-            model, optimizer = accelerator.prepare(run.model, run.optimizer)
-            for batch in range(6):
-                with accelerator.accumulate(model):
-                    accelerator.backward(model(batch))
-                    assert max(run.counts()) == batch // 2 + (run is runs[1] and batch in (3, 5))
-                    optimizer.step()
-                    optimizer.zero_grad()
-    finally:
-        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-        accelerate.state.GradientState._reset_state()
+    for run in runs:
+        accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+        model, optimizer = accelerator.prepare(run.model, run.optimizer)
+        for batch in range(6):
+            with accelerator.accumulate(model):
+                accelerator.backward(model(batch))
+                assert max(run.counts()) == batch // 2 + (run is runs[1] and batch in (3, 5))
+                optimizer.step()
+                optimizer.zero_grad()
     assert_runs_equal(*runs)
     assert runs[1].counts() == [3] * 7
 
