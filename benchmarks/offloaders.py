@@ -67,6 +67,8 @@ def ours(
         model, gpu_blocks=gpu_blocks, blocks=blocks, activations=activations
     )
     options = ADAMW | COMPACT if optimizer == "AdamW" else {"lr": 1e-3}
+    # At the whole model's rate, a bf16 pass rounds away what new adapters add, so the loss would not fall.
+    options |= {"lr": 1e-3} if lora else {}
     options |= {"step_in_backward": True, "clipping": "running"} if in_backward else {}
     made = getattr(ops, optimizer)(
         [each for each in model.parameters() if each.requires_grad], max_grad_norm=1.0, **options
